@@ -1,0 +1,1 @@
+"""`offload`. `hooks` decides what moves and when, and `parcel` moves it."""

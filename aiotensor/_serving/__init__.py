@@ -1,0 +1,1 @@
+"""The batcher. `backlog` decides who shares a batch, `engine` runs it, and `results` splits it."""

@@ -1,0 +1,91 @@
+"""From what a batch function returns to one result for each request."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+import torch
+
+from aiotensor import _torch, backends
+from aiotensor._download import start_download
+from aiotensor._loops import wait
+from aiotensor._markers import Marker
+from aiotensor._nest import ATOMS, Nest, is_jax_array
+from aiotensor._rebuild import rebuild
+from aiotensor._split import is_array, is_columns, split
+
+Pending = Coroutine[Any, Any, list[Any]]
+
+_TUPLE_HINT = ". A tuple is taken for columns: for a result each, return a list"
+
+
+def unread(output: Any) -> Marker | None:
+    """What `secure` must wait for: a copy into a pinned tensor may be in flight."""
+    if backends.accelerator() is None:
+        return None
+    pinned = [t for t in Nest(output, passive=True).tensors if t.is_cpu and _torch.is_pinned(t)]
+    return backends.place_leaves(pinned) if pinned else None
+
+
+def secure(output: Any, count: int, to_host: bool) -> list[Any] | Pending:
+    """Takes the values out of `output`, so that the function may then overwrite it.
+
+    Gives the results, or if the device is still at work, a coroutine that will.
+    """
+    if type(output) is list and len(output) == count and ATOMS.issuperset(map(type, output)):
+        return output.copy()
+    _check(output, count)
+    nest = Nest(output, passive=True)
+    on_host = all(type(tensor) is torch.Tensor and tensor.is_cpu for tensor in nest.tensors)
+    if on_host and not any(map(is_jax_array, nest.leaves)):
+        return _own_rows(output, nest)
+    if not to_host:
+        rows = _own_rows(output, nest)
+        return wait(backends.place_leaves(Nest(rows, passive=True).leaves), rows)
+    with torch.no_grad():
+        snapshot = _copied(Nest(_frozen(output), passive=True), lambda t: t.is_cpu)
+        return _split_later(start_download(Nest(snapshot, passive=True)))
+
+
+def _frozen(output: Any) -> Any:
+    """With its own containers, down to the rows."""
+    if isinstance(output, Mapping):
+        return {name: _frozen(column) for name, column in output.items()}
+    if is_columns(output):
+        return getattr(output, "_make", tuple)(map(_frozen, output))
+    return list(output) if isinstance(output, list) else output
+
+
+async def _split_later(download: Coroutine[Any, Any, Any]) -> list[Any]:
+    output = await download
+    return _own_rows(output, Nest(output, passive=True))
+
+
+def _check(output: Any, count: int) -> None:
+    hint = _TUPLE_HINT if type(output) is tuple else ""
+    if not (isinstance(output, (list, Mapping)) or is_array(output) or is_columns(output)):
+        raise TypeError(
+            f"the batch function returned a {type(output).__name__}: return a list with one result "
+            f"for each item, a tensor, or a tuple or mapping of tensors{hint}"
+        )
+    sized = isinstance(output, list) or (is_array(output) and output.ndim)
+    if (rows := len(output if sized else list(split(output)))) != count:
+        raise ValueError(f"the batch function returned {rows} results for {count} items{hint}")
+
+
+def _own_rows(output: Any, nest: Nest) -> list[Any]:
+    """A view would keep, and pickle, its whole batch. An inference tensor could not be edited."""
+    if not any(map(is_array, nest.nodes.values())):
+        return list(split(output))
+    with torch.inference_mode(False), torch.no_grad():
+        if type(output) is torch.Tensor and output.layout is torch.strided and not output.is_nested:
+            return list(torch.unbind_copy(output))  # type: ignore  # torch's stub says None
+        return [_copied(Nest(row, passive=True), lambda _: True) for row in split(output)]
+
+
+def _copied(nest: Nest, wanted: Callable[[torch.Tensor], bool]) -> Any:
+    """With copies of the `wanted` tensors, and of NumPy's arrays."""
+    copies = {id(t): t.clone() for t in nest.outer_tensors if wanted(t)}
+    for key, node in nest.nodes.items():
+        if is_array(node) and not (isinstance(node, torch.Tensor) or is_jax_array(node)):
+            copies[key] = node.copy()
+    return rebuild(nest, copies)

@@ -1,0 +1,45 @@
+"""What a batcher has done."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class BatcherStats:
+    """Totals since the batcher was entered. Times are in seconds."""
+
+    max_size: int
+    queued: int = 0  # requests, now
+    completed: int = 0
+    failed: int = 0
+    rejected: int = 0  # by a full queue
+    expired: int = 0
+    cancelled: int = 0
+    batches: int = 0  # calls of the function, retries included
+    batched: int = 0  # the items in them
+    cost: float = 0  # of those items
+    padded_cost: float = 0
+    dequeued: int = 0  # requests that have left the queue for a batch
+    queue_time: float = 0  # that those spent in it
+    host_time: float = 0  # uploading, and in the function
+    device_time: float = 0  # with a batch launched, and its results not yet ready
+
+    @property
+    def fill(self) -> float:
+        """The mean batch, as a share of `max_size`."""
+        return self.batched / (self.batches * self.max_size or 1)
+
+    @property
+    def padding_waste(self) -> float:
+        """The share of the padded cost that was padding."""
+        return 1 - self.cost / self.padded_cost if self.padded_cost else 0.0
+
+    def __str__(self) -> str:
+        counts = ("completed", "failed", "rejected", "expired", "cancelled", "queued")
+        per_request, per_batch = 1e3 / (self.dequeued or 1), 1e3 / (self.batches or 1)
+        return (
+            f"requests: {', '.join(f'{getattr(self, name):,} {name}' for name in counts)}\n"
+            f"batches: {self.batches:,}, {self.fill:.0%} full, {self.padding_waste:.0%} padding\n"
+            f"mean time: {self.queue_time * per_request:.2f} ms in the queue, "
+            f"{self.host_time * per_batch:.2f} ms on the host, "
+            f"{self.device_time * per_batch:.2f} ms on the device"
+        )

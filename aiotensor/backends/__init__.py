@@ -1,0 +1,171 @@
+"""Hands each leaf of a nest to the back end that can wait for it."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from aiotensor import _torch
+from aiotensor._markers import Marked, Marker, join
+from aiotensor._nest import PLAIN_TENSORS, Nest
+from aiotensor._process import per_process
+from aiotensor._threads import logger
+from aiotensor._tracing import hooks
+from aiotensor.backends._base import Backend
+from aiotensor.backends._streams import StreamBackend
+from aiotensor.backends.accelerator import AcceleratorBackend
+from aiotensor.backends.cuda import CudaBackend
+from aiotensor.backends.distributed import DistributedBackend
+from aiotensor.backends.futures import FuturesBackend
+from aiotensor.backends.jax import JaxBackend
+from aiotensor.backends.xla import XlaBackend
+
+__all__: list[str] = []
+
+
+def place(x: object, stream: object = None) -> Marker:
+    """One marker for the work queued so far for everything in `x`."""
+    if stream is None and type(x) is torch.Tensor and x.is_cuda and not _torch.is_functional(x):
+        for backend in _chosen():  # the usual case: no walk, and no object for a known stream
+            if queue := backend.queues.get(_torch.current_cuda_stream(x.get_device())):
+                return queue.place((x,))
+    return place_leaves(Nest(x).leaves, check_stream(stream))
+
+
+def place_leaves(leaves: Sequence[Any], stream: torch.Stream | None = None) -> Marker:
+    markers = [leaf._own_marker() for leaf in leaves if isinstance(leaf, Marked)]
+    for backend, own in _claimed(leaves).items():
+        markers += (placed := backend.place(own, stream))
+        if hooks.active and not isinstance(backend, StreamBackend):  # whose queues report their own
+            hooks.report_fence(type(backend).__name__.removesuffix("Backend"), join(placed).latch)
+    return join(markers)
+
+
+def fetch(leaves: Sequence[Any], values: dict[int, Any]) -> tuple[Marker, list[Any]]:
+    """Starts `Backend.fetch`. Gives its marker, and the leaves that it covers."""
+    markers, covered = [], []
+    for backend, own in _claimed(leaves).items():
+        if (marker := backend.fetch(own, values)) is not None:
+            markers.append(marker)
+            covered += own
+    return join(markers), covered
+
+
+def _place_value(x: object, stream: torch.Stream | None) -> Marker:
+    return place_leaves(Nest(x, passive=True).leaves, stream)
+
+
+def _claimed(leaves: Sequence[Any]) -> dict[Backend, list[Any]]:
+    backends = [backend for backend in (*_OTHERS, accelerator()) if backend is not None]
+    claimed: dict[Backend, list[Any]] = {}
+    for leaf in leaves:
+        if type(leaf) in PLAIN_TENSORS and not leaf.is_xla:  # the usual case
+            leaf, candidates = _torch.up_to_date(leaf), backends[len(_OTHERS) :]
+        elif isinstance(leaf, Marked):
+            continue
+        else:
+            candidates = backends
+            if isinstance(leaf, torch.Tensor):
+                _torch.up_to_date(leaf)
+        for backend in candidates:
+            if backend.claims(leaf):
+                claimed.setdefault(backend, []).append(leaf)
+                break
+        else:
+            _require_on_host(leaf)
+    return claimed
+
+
+def check_stream(stream: object) -> torch.Stream | None:
+    """A CPU stream is the same as none, so that device-agnostic code works."""
+    if stream is None or isinstance(stream, torch.cpu.Stream):
+        return None
+    if not isinstance(stream, torch.Stream):
+        raise TypeError(
+            f"stream= must be a torch stream such as torch.cuda.Stream(), not "
+            f"{type(stream).__name__}; wrap a raw handle in torch.cuda.ExternalStream"
+        )
+    return None if stream.device.type == "cpu" else stream
+
+
+def accelerator() -> StreamBackend | None:
+    """The accelerator's back end, or None until the user has started it: we never do."""
+    chosen = _chosen()
+    if not chosen and (present := _present()) and present[1]():
+        chosen.append(_choose(present[0]))
+    return chosen[0] if chosen else None
+
+
+@functools.cache
+def _present() -> tuple[str, Callable[[], bool]] | None:
+    """The kind of accelerator that torch was built for, and what says whether it has started."""
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module = torch.get_device_module(device)
+    return device.type, getattr(module, "is_initialized", module.is_available)
+
+
+def current_streams() -> list[torch.Stream]:
+    backend = accelerator()
+    return backend.current_streams() if backend else []
+
+
+def owner_of(tensors: Sequence[torch.Tensor]) -> StreamBackend:
+    """The back end that can copy these tensors, none of which is on the CPU."""
+    backend = accelerator()
+    for tensor in tensors:
+        if backend is None or not backend.claims(tensor):
+            _require_on_host(tensor)
+    assert backend is not None
+    return backend
+
+
+def _choose(device_type: str) -> StreamBackend:
+    wanted = os.environ.get("AIOTENSOR_BACKEND") or "auto"
+    if wanted not in ("auto", "cuda", "accelerator"):
+        raise ValueError(f"AIOTENSOR_BACKEND must be auto, cuda or accelerator, not {wanted!r}")
+    if wanted == "cuda" or (wanted == "auto" and device_type == "cuda" and not torch.version.hip):
+        try:
+            return CudaBackend()
+        except RuntimeError as error:
+            if wanted == "cuda":
+                raise RuntimeError(f"AIOTENSOR_BACKEND=cuda cannot be used: {error}") from error
+            logger.warning("waiting on torch's events, which is slower, because %s", error)
+    return AcceleratorBackend(device_type)
+
+
+def _require_on_host(leaf: Any) -> None:
+    """What no back end claims must have nothing to wait for."""
+    if isinstance(leaf, torch.Tensor):
+        if leaf.is_cpu or leaf.is_meta:
+            return
+    elif isinstance(leaf, (torch.Stream, torch.Event)):
+        if leaf.device is None or leaf.device.type == "cpu" or _never_recorded(leaf):
+            return
+    elif isinstance(leaf, (torch.cpu.Stream, torch.cpu.Event)):
+        return
+    else:
+        raise TypeError(
+            f"no back end can wait for a {type(leaf).__module__}.{type(leaf).__name__}: pass a "
+            "tensor, a torch.Stream, a torch.Event or a torch future"
+        )
+    raise ValueError(
+        f"no back end can wait for a {type(leaf).__name__} on {leaf.device}: the device is not "
+        "supported, or it was started before this process was forked"
+    )
+
+
+def _never_recorded(leaf: object) -> bool:
+    return isinstance(leaf, torch.Event) and not leaf.event_id
+
+
+_chosen = per_process(list[StreamBackend])
+# The first to claim a leaf has it, and the accelerator is asked last.
+_OTHERS = (
+    DistributedBackend(accelerator, _place_value),
+    FuturesBackend(_place_value),
+    XlaBackend(),
+    JaxBackend(),
+)

@@ -1,0 +1,136 @@
+"""Every async test runs on three loops, and every CUDA test on three routes to the loop."""
+
+import os
+import sys
+from importlib.util import find_spec
+
+os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu", CUDA_MODULE_LOADING="EAGER")
+
+import anyio
+import pytest
+import torch
+
+from aiotensor import backends
+from tests.children import ForkServer
+from tests.cudasim import SIMULATED
+from tests.cudasim.gate import Gate
+from tests.helpers import Task
+
+ROUTES = {
+    "native": {"AIOTENSOR_BACKEND": "cuda", "AIOTENSOR_WAKE": "descriptor"},
+    "callback": {"AIOTENSOR_BACKEND": "cuda", "AIOTENSOR_WAKE": "callback"},
+    "portable": {"AIOTENSOR_BACKEND": "accelerator", "AIOTENSOR_WAKE": "descriptor"},
+}
+REQUIRABLE = ("cuda", "xla")
+
+
+def pytest_addoption(parser):
+    for kind in REQUIRABLE:
+        parser.addoption(
+            f"--require-{kind}", action="store_true", help=f"a {kind} test may not skip"
+        )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    devices = torch.cuda.device_count()
+    for item in items:
+        needs = {mark.name for mark in item.iter_markers()}
+        if "route" in item.fixturenames or needs & {"cuda", "simulated", "two_devices"}:
+            item.add_marker(pytest.mark.cuda)
+            item.add_marker(pytest.mark.skipif(not devices, reason="no CUDA device"))
+        if "xla" in needs:
+            item.add_marker(pytest.mark.skipif(not find_spec("torch_xla"), reason="no torch_xla"))
+        if "simulated" in needs:
+            item.add_marker(pytest.mark.skipif(not SIMULATED, reason="needs the simulator"))
+        if "two_devices" in needs:
+            item.add_marker(pytest.mark.skipif(devices < 2, reason="needs two devices"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    for kind in REQUIRABLE:
+        if (
+            report.skipped
+            and item.get_closest_marker(kind)
+            and item.config.getoption(f"--require-{kind}")
+        ):
+            report.outcome, report.longrepr = (
+                "failed",
+                f"a {kind} test was skipped: {report.longrepr}",
+            )
+    return report
+
+
+@pytest.fixture(params=["asyncio", "uvloop", "trio"])
+def anyio_backend(request):
+    return ("asyncio", {"use_uvloop": True}) if request.param == "uvloop" else request.param
+
+
+@pytest.fixture(params=["descriptor", "callback"])
+def wake(request, monkeypatch):
+    monkeypatch.setenv("AIOTENSOR_WAKE", request.param)
+
+
+_backends = {}  # one of each for the whole run, as in a real process
+
+
+@pytest.fixture(params=list(ROUTES))
+def route(request, monkeypatch):
+    """Starts CUDA and chooses the back end and the wake-up. Child processes follow the choice."""
+    for name, value in ROUTES[request.param].items():
+        monkeypatch.setenv(name, value)
+    torch.zeros(1, device="cuda")
+    kind = os.environ["AIOTENSOR_BACKEND"]
+    if kind not in _backends:
+        _backends[kind] = backends._choose("cuda")
+    backends._chosen()[:] = [_backends[kind]]
+    yield request.param
+    for index in _backends[kind].devices_in_use():
+        torch.cuda.synchronize(index)
+
+
+@pytest.fixture
+def hold(route):
+    """`hold(stream)` makes a gate, which is opened at the end even if the test fails."""
+    gates = []
+
+    def hold(stream=None):
+        gates.append(Gate(stream))
+        return gates[-1]
+
+    yield hold
+    for gate in gates:
+        gate.open()
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.fixture
+async def spawn():
+    """`spawn(awaitable)` starts a task on any loop."""
+    async with anyio.create_task_group() as group:
+        yield lambda awaitable: Task(group, awaitable)
+        group.cancel_scope.cancel()
+
+
+@pytest.fixture(scope="session")
+def child(tmp_path_factory):
+    """`child(function, *args)` runs a module-level function as the whole of a new process."""
+    with ForkServer(tmp_path_factory.mktemp("child")) as server:
+        yield server.run
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_logged(caplog):
+    """A test that expects a log record takes it with `caplog.clear()`."""
+    yield
+    records = [r for r in caplog.get_records("call") if r.name in ("aiotensor", "asyncio")]
+    assert [record.getMessage() for record in records] == []

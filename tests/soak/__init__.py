@@ -1,0 +1,1 @@
+"""`make soak`. `churn` runs many operations in one process, and `endings` ends many processes."""

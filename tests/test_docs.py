@@ -1,0 +1,166 @@
+"""Runs every Python block of the README and the docs, and checks their links."""
+
+import ast
+import asyncio
+import contextlib
+import inspect
+import os
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import aiotensor
+from aiotensor.backends import Backend
+from aiotensor.backends._waiters import Waiters
+from docs import reference
+from tests.children import ROOT
+from tests.cudasim import SIMULATED
+from tests.helpers import full
+from tests.layers import SIZE, chain
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+}
+
+
+def on_the_device():
+    """What the blocks take for granted. The models only copy, as the simulator can."""
+    x, graph = full(1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        static_output = x.clone()
+    return {
+        **dict.fromkeys(["send", "report"], id),
+        "model": torch.clone,
+        "device": "cuda",
+        "dataset": torch.utils.data.TensorDataset(torch.ones(40, 2), torch.ones(40)),
+        "train_step": lambda x, y: (x.clone(), y.clone()),
+        "x": x,
+        "graph": graph,
+        "static_output": static_output,
+        "side": torch.cuda.Stream(),
+        "prepare_next_request": tuple,
+        "paths": range(40),
+        "decode": partial(full, device="cpu"),
+        "main": partial(aiotensor.ready, x),
+        "serve": partial(aiotensor.ready, x),
+        "sessions": [],
+    }
+
+
+def nothing():
+    if SIMULATED:  # which has no arithmetic
+        torch.cuda.is_available = bool
+    return {}
+
+
+def with_fastapi():
+    from fastapi import FastAPI, HTTPException
+    from pydantic import create_model
+
+    return on_the_device() | {
+        "contextlib": contextlib,
+        "FastAPI": FastAPI,
+        "HTTPException": HTTPException,
+        "Query": create_model("Query", x=list[float]),
+        "app": FastAPI(),
+        "embed": list,
+    }
+
+
+def with_autograd():
+    def model(x):
+        return SimpleNamespace(mean=lambda: SimpleNamespace(backward=backward(chain(3, id, x))))
+
+    def backward(y):
+        return partial(y.backward, full(1, SIZE))
+
+    return {"model": model, "batch": full(0, SIZE).requires_grad_()}
+
+
+def with_xla():
+    import torch_xla  # noqa: F401
+
+    return {"model": torch.tanh, "x": torch.ones(2).to("xla")}
+
+
+def with_gloo():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return {"dist": dist, "grad": torch.ones(2)}
+
+
+def with_the_seam():
+    class Thing:
+        block_until_done = tuple
+
+    return {"Backend": Backend, "Thing": Thing, "_waiters": partial(Waiters, "thing", 1)}
+
+
+def post(names, path, body):
+    from fastapi.testclient import TestClient
+
+    with TestClient(names["app"]) as client:
+        return client.post(path, json=body).json()
+
+
+def use_the_back_end(names):
+    backend, thing = names["ThingBackend"](), names["Thing"]()
+    return backend.claims(thing) and len(backend.place([thing], None)) == 1
+
+
+# For each block that is not simply run on a device: its mark, its names, and what must then hold.
+SPECIAL = {
+    "README-1": ("example", nothing, None),
+    "backends-1": ("xla", with_xla, None),
+    "backends-2": ("example", with_gloo, None),
+    "backends-3": ("example", with_the_seam, use_the_back_end),
+    "offloading-1": ("cuda", with_autograd, lambda names: names["saved"].stats().downloads == 2),
+    "serving-2": ("cuda", with_fastapi, lambda names: post(names, "/embed", [2]) == [2]),
+    "serving-3": ("cuda", with_fastapi, lambda names: post(names, "/classify", {"x": [2]}) == [2]),
+}
+
+
+def run_block(folder, key):
+    os.chdir(folder)
+    _, given, holds = SPECIAL.get(key, ("cuda", on_the_device, None))
+    names = (
+        {"aiotensor": aiotensor, "asyncio": asyncio, "torch": torch} if given is not nothing else {}
+    )
+    names |= given()
+    code = compile(BLOCKS[key], key, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if inspect.iscoroutine(rest := eval(code, names)):
+        asyncio.run(rest)
+    assert holds is None or holds(names)
+    print("ran to its end")
+
+
+@pytest.mark.parametrize(
+    "key",
+    [pytest.param(k, marks=getattr(pytest.mark, SPECIAL.get(k, ["cuda"])[0])) for k in BLOCKS],
+)
+def test_a_block_runs(key, child, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ran = child(run_block, str(tmp_path), key, quiet=False)
+    assert "ran to its end" in ran.stdout
+    assert "Traceback" not in ran.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_reference_is_whole_and_current():
+    assert set(aiotensor.__all__) <= set(" ".join(reference.SECTIONS.values()).split())
+    assert reference.PAGE.read_text() == reference.render(), "run `make docs`"
