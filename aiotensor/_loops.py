@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import inspect
 import threading
 from collections.abc import Coroutine, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 from aiotensor._bridges import Bridge, loop_bridge, running_on
@@ -90,3 +92,13 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     raise AssertionError("a coroutine was suspended on a thread")
+
+
+def exit_may_wait(exc_type: object, frame: FrameType) -> bool:
+    """For an `__aexit__` called from `frame`. A generator that is being closed may wait, and a
+    coroutine may not."""
+    if exc_type is not GeneratorExit:
+        return True
+    while frame.f_back and "__aexit__" in (frame.f_code.co_name, frame.f_back.f_code.co_name):
+        frame = frame.f_back  # an exit stack or context manager, which acts for its caller
+    return bool(frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR) and running_on() is not None

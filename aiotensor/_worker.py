@@ -1,5 +1,7 @@
 """Workers: threads that run torch code on behalf of tasks."""
 
+import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinMethodType, MethodType
@@ -12,7 +14,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from aiotensor import _torch, backends
 from aiotensor._calls import Job, Runner
 from aiotensor._errors import AsyncOnly, ClosedError, refuse_coroutine, require_plain_function
-from aiotensor._loops import wait
+from aiotensor._loops import exit_may_wait, wait
 from aiotensor._markers import READY, Marker, join
 from aiotensor._nest import Nest
 from aiotensor._process import inherited, per_process, this_process
@@ -41,6 +43,7 @@ class Worker(AsyncOnly):
         self._process = this_process()
         self._runner: Runner | None = None
         self._closed = False
+        self._lock = threading.RLock()  # so that no other loop gets a call in behind the exit
 
     async def __aenter__(self) -> Self:
         if self._closed:
@@ -52,23 +55,26 @@ class Worker(AsyncOnly):
         return self
 
     async def __aexit__(self, exc_type: object, exc: object, traceback: object) -> None:
-        self._closed = True
-        runner = self._runner
-        if runner is None or self._process is not this_process():
+        if self._process is not this_process():
             return
-        drained = runner.stop()
+        with self._lock:
+            self._closed = True
+        if (runner := self._runner) is None:
+            return
+        drained, may_wait = runner.stop(), exit_may_wait(exc_type, sys._getframe(1))
         try:
             if exc_type is None:
                 await wait(drained, None, on_threads=True)
         except BaseException as error:
             exc_type = type(error)
+            may_wait = exc_type is not GeneratorExit
             raise
         finally:
             runner.drop_unstarted("the Worker was closed before this call started")
-            if exc_type is not None and exc_type is not GeneratorExit:
-                with anyio.CancelScope(shield=True):
-                    await wait(drained, None, on_threads=True)
-            if exc_type is not GeneratorExit:
+            if may_wait:
+                if exc_type is not None:
+                    with anyio.CancelScope(shield=True):
+                        await wait(drained, None, on_threads=True)
                 runner.join()
 
     async def run(self, fn: Callable[[*Ts], T], /, *args: *Ts) -> T:
@@ -84,7 +90,9 @@ class Worker(AsyncOnly):
         if self._runner is None:
             raise RuntimeError("enter the Worker first: `async with Worker() as worker:`")
         require_plain_function(fn, "fn", "await it directly")
-        outcome = self._runner.submit(UserJob(fn, args, self._stream)).outcome()
+        with self._lock:
+            self._check_usable()
+            outcome = self._runner.submit(UserJob(fn, args, self._stream)).outcome()
         del fn, args  # a traceback keeps this frame
         return await outcome
 

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import ctypes
@@ -356,3 +357,18 @@ async def test_a_call_finds_a_cuda_context_on_its_thread(route):
 
     async with Worker() as worker:
         assert await worker.run(context) is not None
+
+
+async def test_a_call_from_another_loop_just_as_the_block_ends(monkeypatch):
+    def pause(*_):
+        checked.set()
+        assert left.wait(PATIENCE)
+
+    checked, left = threading.Event(), threading.Event()
+    monkeypatch.setattr("aiotensor._worker.require_plain_function", pause)
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        async with Worker() as worker:
+            late = threads.submit(asyncio.run, worker.run(int))
+            await soon(checked.is_set)
+        left.set()
+        assert type(late.exception(PATIENCE)) is ClosedError
