@@ -19,6 +19,7 @@ from aiotensor._core import Latch, Mailbox, adopt_thread
 from aiotensor._dispatch import dispatcher
 from aiotensor._fairness import Fairness
 from aiotensor._process import after_fork
+from aiotensor._threads import logger
 
 # anyio would load this on first use, and stall the loop for some 20 ms.
 with contextlib.suppress(ImportError):
@@ -116,7 +117,10 @@ class Bridge(ABC):
     def run_posted(self) -> None:
         self._scheduled = False  # first, so that a call that we miss below schedules another
         for _ in range(len(self._posted)):
-            self._posted.popleft()()
+            try:
+                self._posted.popleft()()
+            except Exception:
+                logger.exception("could not deliver a result to the loop")
 
 
 @types.coroutine

@@ -451,3 +451,67 @@ async def test_a_request_from_a_cancelled_scope_is_not_accepted(queued, spawn):
             await batcher.submit(1)
     stats = batcher.stats()
     assert (scope.cancelled_caught, stats.dequeued, stats.cancelled) == (True, queued, 0)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda items: {"text": map(str, items)},
+        lambda items: (torch.ones(len(items)), {"text": (str(item) for item in items)}),
+    ],
+)
+async def test_a_lazy_column_is_refused(output, model, spawn):
+    model.release(output)
+    async with Batcher(model.fn) as batcher:
+        with pytest.raises(TypeError, match="make a list of it"):
+            await spawn(batcher.submit(1))
+
+
+@pytest.mark.parametrize("form", [lambda rows: rows, list, lambda rows: {"rows": rows}])
+async def test_the_rows_of_a_structured_array_are_copied(form):
+    def label(items):
+        buffer["label"] = items
+        return form(buffer)
+
+    buffer = np.zeros(1, [("score", "f4"), ("label", "i4")])
+    async with Batcher(label, max_size=1) as batcher:
+        rows = [await batcher.submit(number) for number in (1, 2)]
+    assert [(row["rows"] if type(row) is dict else row)["label"] for row in rows] == [1, 2]
+
+
+async def test_a_key_that_cannot_be_compared_fails_its_own_request(model, spawn):
+    class Touchy:
+        def __hash__(self):
+            return 1
+
+        def __eq__(self, other):
+            raise ValueError
+
+    async with Batcher(model.fn, in_flight=1, key=lambda x: Touchy() if x == 0 else x) as batcher:
+        tasks = await model.queue_up(batcher, spawn, [0, 0, 5])
+        model.release()
+        assert await outcomes(tasks) == [0, ValueError, 5]
+
+
+async def test_a_new_key_fills_a_batch_however_many_came_before(spawn):
+    async def queue(*items):
+        """While the batch before is held, which it then lets through."""
+        tasks = [spawn(batcher.submit(item)) for item in items[:1]]
+        await turns()
+        tasks += [spawn(batcher.submit(item)) for item in items[1:]]
+        await turns()
+        model.allow_one()
+        return tasks
+
+    model = Model("async")
+    options = {"max_size": 2, "max_wait": 3600, "max_queue": 3, "key": abs, "in_flight": 1}
+    async with Batcher(model.fn, **options) as batcher:
+        for _ in range(2):
+            spawn(batcher.submit(1))
+        for number in range(2, 7):
+            await soon(lambda count=number - 1: len(model.batches) == count)
+            await queue(number, number)
+        await soon(lambda: len(model.batches) == 6)
+        _, *pair = await queue(0, 9, 9)
+        model.release()
+        assert await outcomes(pair) == [9, 9]

@@ -1,14 +1,16 @@
 """A batcher over a device."""
 
 import asyncio
+import contextlib
 import gc
 import weakref
 
 import pytest
 import torch
 
-from aiotensor import Batcher, ClosedError, DeviceError, isolated, ready, tolist
+from aiotensor import Batcher, ClosedError, DeviceError, OverloadedError, isolated, ready, tolist
 from tests.cudasim import stat
+from tests.cudasim.gate import Gate
 from tests.helpers import full, soon, still_waiting, turns
 
 pytestmark = pytest.mark.anyio
@@ -166,9 +168,10 @@ async def test_the_batchers_task_can_be_cancelled_while_the_device_works(hold, s
             await caller
 
 
-async def test_the_function_can_read_a_pinned_item_on_the_host(hold, spawn):
+@kinds
+async def test_the_function_can_read_a_pinned_item_on_the_host(kind, hold, spawn):
     gate = hold()
-    async with Batcher(lambda items: [t.tolist() for t in items]) as batcher:
+    async with Batcher(as_kind(kind, lambda items: [t.tolist() for t in items])) as batcher:
         task = spawn(batcher.submit(full(7).to("cpu", non_blocking=True)))
         await soon(lambda: batcher.stats().batches)
         assert await still_waiting(task)
@@ -176,13 +179,103 @@ async def test_the_function_can_read_a_pinned_item_on_the_host(hold, spawn):
         assert await task == [7] * 4
 
 
-async def test_an_item_lives_until_the_device_is_done(hold):
+@kinds
+async def test_an_item_lives_until_the_device_is_done(kind, hold):
     gate, item = hold(), full(1)
     alive = weakref.ref(item)
-    async with Batcher(lambda items: [len(t.clone()) for t in items]) as batcher:
+    async with Batcher(as_kind(kind, lambda items: [len(t.clone()) for t in items])) as batcher:
         assert await batcher.submit(item) == 4
     del item
     gc.collect()
     assert alive() is not None
     gate.open()
     await soon(lambda: alive() is None)
+
+
+@isolated
+async def submit_on(stream, batcher):
+    with torch.cuda.stream(stream):
+        return await batcher.submit(full(7, 1))
+
+
+@kinds
+async def test_a_batcher_that_was_entered_on_a_side_stream(kind, hold, spawn):
+    @isolated
+    async def serve():
+        with torch.cuda.stream(side):
+            async with Batcher(as_kind(kind, lambda items: items[0].clone())) as batcher:
+                return await submit_on(side, batcher)
+
+    side = torch.cuda.Stream()
+    gate, task = hold(side), spawn(serve())
+    for _ in range(3):
+        assert await still_waiting(task)
+    gate.open()
+    assert await task == 7
+
+
+@kinds
+async def test_requests_that_wait_for_their_stream_are_in_the_queue(kind, hold, spawn):
+    side = torch.cuda.Stream()
+    gate = hold(side)
+    async with Batcher(as_kind(kind, list), max_queue=2) as batcher:
+        cancelled, accepted = (spawn(submit_on(side, batcher)) for _ in range(2))
+        await turns()
+        with pytest.raises(OverloadedError):
+            await spawn(submit_on(side, batcher))
+        await cancelled.cancel()
+
+        async def open_once_closed():
+            while not batcher._backlog._closed:
+                await turns()
+            with pytest.raises(ClosedError):
+                await submit_on(side, batcher)
+            gate.open()
+
+        opener = spawn(open_once_closed())
+    await opener
+    assert await accepted == 7
+    stats = batcher.stats()
+    assert (stats.completed, stats.rejected, stats.cancelled, stats.batched) == (1, 1, 1, 1)
+
+
+@kinds
+@pytest.mark.parametrize("error", [KeyError, None])
+async def test_an_exit_does_not_wait_for_a_stream_that_nobody_needs(kind, error, hold, spawn):
+    @isolated
+    async def call():
+        with torch.cuda.stream(side):
+            await batcher.submit(full(1), timeout=None if error else 0.05)
+
+    side = torch.cuda.Stream()
+    hold(side)
+    with contextlib.suppress(KeyError):
+        async with Batcher(as_kind(kind, list)) as batcher:
+            task = spawn(call())
+            await turns()
+            if error:
+                raise error
+    with pytest.raises(ClosedError if error else TimeoutError):
+        await task
+    assert (batcher.stats().queued, batcher.stats().batches) == (0, 0)
+
+
+def fault_on_a_callers_stream():
+    async def main():
+        side = torch.cuda.Stream()
+        zero, gate = full(0, 1), Gate(side)
+        async with Batcher(list) as batcher:
+            task = asyncio.create_task(submit_on(side, batcher))
+            with torch.cuda.stream(side):
+                torch._assert_async(zero)
+            await turns()
+            gate.open()
+            with pytest.raises(DeviceError):
+                await task
+        assert (batcher.stats().failed, batcher.stats().batches) == (1, 0)
+
+    asyncio.run(main())
+
+
+def test_a_fault_reaches_a_request_that_waits_for_its_stream(route, child):
+    child(fault_on_a_callers_stream, quiet=False)

@@ -241,3 +241,14 @@ def test_a_library_that_another_thread_is_importing(name, monkeypatch):
 
     monkeypatch.setitem(sys.modules, name, ModuleType(name))
     assert asyncio.run(main())[0] == 1
+
+
+@pytest.mark.anyio
+async def test_a_posted_call_that_raises_spares_the_next(caplog):
+    bridge, ran = loop_bridge(), anyio.Event()
+    bridge.call_soon({}.popitem)
+    bridge.call_soon(ran.set)
+    with anyio.fail_after(PATIENCE):
+        await ran.wait()
+    assert [record.exc_info[0] for record in caplog.records] == [KeyError]
+    caplog.clear()

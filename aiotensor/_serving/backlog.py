@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
@@ -16,12 +17,16 @@ from aiotensor._serving.stats import BatcherStats
 LIKE = 2  # in a batch, the costliest item is at most this many times the cheapest
 
 
+class Group:
+    """Stands for equal keys, so that the batcher's thread never runs their code."""
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """Only its own loop settles it, by setting `alarm`. So that happens once, without a lock."""
 
     item: Any
-    key: Hashable
+    key: Group | None
     cost: float
     priority: float
     arrived: float
@@ -51,14 +56,25 @@ class Backlog:
         self._limits = limits
         self._lock = threading.RLock()  # a collected task withdraws its request wherever it falls
         self._queued: dict[float, dict[Request, None]] = {}  # by priority, oldest first
+        self._held: set[Request] = set()  # queued, but their items are not written yet
+        self._groups: weakref.WeakValueDictionary[Hashable, Group] = weakref.WeakValueDictionary()
         self._taken: dict[int, Batch] = {}  # by id, until each is done
         self._sleepers: set[Callable[[], object]] = set()
-        self._untried: dict[tuple[Hashable, float], None] = {}  # kinds that may now fill a batch
+        self._untried: dict[
+            tuple[Group | None, float], None
+        ] = {}  # kinds that may now fill a batch
         self._drained: Latch | None = None
         self._closed = False
 
-    def add(self, request: Request) -> Latch:
-        """Returns what finishes when there is next no work, for a loop that steps aside."""
+    def group_of(self, key: Hashable) -> Group:
+        with self._lock:
+            return self._groups.setdefault(key, Group())
+
+    def add(self, request: Request, held: bool) -> Latch:
+        """Returns what finishes when there is next no work, for a loop that steps aside.
+
+        A `held` request has its place, but is in no batch until `release`, and holds up no other.
+        """
         stats = self.stats
         with self._lock:
             if self._closed:
@@ -68,18 +84,21 @@ class Backlog:
                 raise OverloadedError(
                     f"{stats.queued} requests are queued, which is max_queue: try again later"
                 )
-            self._queued.setdefault(request.priority, {})[request] = None
             stats.queued += 1
-            if self._limits.max_wait and len(self._untried) < self._limits.max_queue:
-                self._untried[request.key, request.cost] = None
-            if self._sleepers:
-                self._wake()
+            self._held.add(request) if held else self._enqueue(request)
             if self._drained is None:
                 self._drained = Latch()
             return self._drained
 
+    def release(self, request: Request) -> None:
+        with self._lock:
+            if request in self._held:
+                self._held.remove(request)
+                self._enqueue(request)
+
     def withdraw(self, request: Request) -> None:
         with self._lock:
+            self.release(request)
             self._dequeue([request])
             self._check_drained()
 
@@ -103,7 +122,7 @@ class Backlog:
                     arrivals = sum([request.arrived for request in batch])
                     self.stats.queue_time += len(batch) * perf_counter() - arrivals
                     return batch
-            elif self._closed:
+            elif self._closed and not self._held:
                 return None
             self._sleepers.add(wake)
             return wait
@@ -129,6 +148,8 @@ class Backlog:
         """Closes, and gives up every request that is not done."""
         with self._lock:
             self.close()
+            for request in list(self._held):
+                self.release(request)
             queued = list(self._in_order())
             self._dequeue(queued)
             taken, self._taken = list(self._taken.values()), {}
@@ -141,15 +162,15 @@ class Backlog:
             [list(itertools.islice(level, most)) for _, level in levels]
         )
 
-    def _around(self, key: Hashable, cost: float) -> tuple[Batch, bool]:
+    def _around(self, key: Group | None, cost: float) -> tuple[Batch, bool]:
         """A batch of this key and about this cost, and whether it is full.
 
         The oldest request of the highest priority always goes, so grouping starves nobody.
         """
-        limits, keys = self._limits, {key}
+        limits = self._limits
         peers = self._in_order(None if limits.by_key or limits.by_cost else limits.max_size)
         if limits.by_key:
-            peers = (request for request in peers if request.key in keys)
+            peers = (request for request in peers if request.key is key)
         if not limits.by_cost:
             batch = list(itertools.islice(peers, limits.max_size))
             return batch, len(batch) == limits.max_size
@@ -176,8 +197,18 @@ class Backlog:
             batch, full = self._around(*kind)
             if full:
                 return batch
-            del self._untried[kind]
+            self._untried.pop(kind, None)
         return None
+
+    def _enqueue(self, request: Request) -> None:
+        self._queued.setdefault(request.priority, {})[request] = None
+        if self._limits.max_wait:
+            self._untried.pop(kind := (request.key, request.cost), None)
+            self._untried[kind] = None
+            if len(self._untried) > self._limits.max_queue:
+                del self._untried[next(iter(self._untried))]
+        if self._sleepers:
+            self._wake()
 
     def _dequeue(self, requests: Batch) -> None:
         queued, count = self._queued, 0
@@ -189,7 +220,7 @@ class Backlog:
         self.stats.queued -= count
 
     def _check_drained(self) -> None:
-        if self._drained is not None and not (self._queued or self._taken):
+        if self._drained is not None and not (self._queued or self._held or self._taken):
             self._drained.finish(DONE)
             self._drained = None
 

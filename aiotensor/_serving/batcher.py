@@ -5,17 +5,19 @@ import dataclasses
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable, Hashable
 from functools import partial
 from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
-import anyio
 import torch
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from aiotensor import backends
 from aiotensor._bridges import loop_bridge
+from aiotensor._core import DONE
+from aiotensor._dispatch import dispatcher, new_token
 from aiotensor._errors import (
     AsyncOnly,
     ClosedError,
@@ -26,7 +28,8 @@ from aiotensor._errors import (
     require_seconds,
 )
 from aiotensor._handle import Handle
-from aiotensor._loops import wait
+from aiotensor._loops import exit_may_wait
+from aiotensor._markers import Marker
 from aiotensor._nest import ATOMS, Nest
 from aiotensor._process import inherited, this_process
 from aiotensor._serving.answers import EXPIRED, Answers, Failure
@@ -110,7 +113,7 @@ class Batcher(AsyncOnly, Generic[T]):
         self._answers = Answers(self._backlog)
         self._engine: Engine | None = None
         self._counters = Handle(bool)
-        self._streams: dict[int, int] = {}  # the id of its own, on each device
+        self._streams: dict[int, int | None] = {}  # the id of its own, on each device
         self._process: object = None  # the one that entered it
 
     async def __aenter__(self) -> Self:
@@ -120,7 +123,12 @@ class Batcher(AsyncOnly, Generic[T]):
             raise ClosedError("this Batcher is closed: make a new one")
         device = None if self._device is None else check_device(self._device)
         self._process = this_process()
-        self._streams = {s.device_index: s.stream_id for s in backends.current_streams()}
+        # An async function has the loop's streams. A side stream that is current now may be only
+        # the entering task's, so then every caller's is taken for another.
+        self._streams = {
+            s.device_index: s.stream_id if self._threaded or not s.stream_id else None
+            for s in backends.current_streams()
+        }
         self._engine = Engine(
             self._fn,
             self._backlog,
@@ -148,16 +156,17 @@ class Batcher(AsyncOnly, Generic[T]):
         if engine is None or self._process is not this_process():
             return
         self._backlog.close()
+        may_wait = exit_may_wait(exc_type, sys._getframe(1))
         try:
             if exc_type is None:
                 await engine.crew.finished()
         except BaseException as error:
-            exc_type = type(error)
+            may_wait = not isinstance(error, GeneratorExit)
             raise
         finally:
             self._counters.cancel()
-            await engine.crew.close(failing=True, may_wait=exc_type is not GeneratorExit)
-            if exc_type is not GeneratorExit:
+            await engine.crew.close(failing=True, may_wait=may_wait)
+            if may_wait:
                 loop_bridge().run_posted()  # so that the counts are final
 
     async def submit(self, item: T, *, priority: float = 0, timeout: float | None = None) -> Any:  # noqa: ASYNC109
@@ -175,27 +184,31 @@ class Batcher(AsyncOnly, Generic[T]):
         if timeout is not None:
             missed = isinstance(timeout, (int, float)) and timeout < 0  # a deadline that has passed
             timeout = 0 if missed else require_seconds(timeout, "timeout")
-        key = None if self._key is None else _hashable(self._key(item))
+        key = None if self._key is None else self._backlog.group_of(_hashable(self._key(item)))
         cost = 1 if self._cost is None else self._checked_cost(self._cost(item))
         streams = self._other_streams() if type(item) not in ATOMS or not self._to_host else ()
-        if streams:
-            timeout = await self._wait_for_item(item, timeout)
         if self._limits.max_wait or not self._backlog.stats.queued:  # it may start a batch at once
             await checkpoint_if_cancelled()
+        written = backends.place_leaves(Nest(item, passive=True).tensors) if streams else None
+        held = written is not None and written.latch.status != DONE
         bridge = loop_bridge()
         alarm = bridge.new_alarm()
         request = Request(item, key, cost, priority, perf_counter(), timeout, bridge, alarm)
         del item  # a traceback keeps this frame
-        drained = self._backlog.add(request)
+        drained = self._backlog.add(request, held)
         try:
-            if self._threaded and drained not in bridge.fairness.waits:
+            if written is not None and held:
+                release = partial(self._release, request, written)
+                dispatcher().add(written.latch, new_token(), release)
+                del release
+            if (self._threaded or held) and drained not in bridge.fairness.waits:
                 bridge.fairness.add(drained, bridge.call_later)
             outcome = await (alarm if timeout is None else self._until_timeout(request, timeout))
         except BaseException:
             self._withdraw(request)
             raise
         finally:
-            del request, alarm
+            del request, alarm, written
         if type(outcome) is Failure:
             raise outcome.errors.pop()
         for stream in streams:
@@ -207,15 +220,13 @@ class Batcher(AsyncOnly, Generic[T]):
         own = self._streams
         return [s for s in backends.current_streams() if s.stream_id != own.get(s.device_index, 0)]
 
-    async def _wait_for_item(self, item: T, seconds: float | None) -> float | None:
-        """Before it is queued, so that a slow stream holds up nobody else. Gives the time left."""
-        start = perf_counter()
-        with anyio.move_on_after(seconds) as scope:
-            await wait(backends.place_leaves(Nest(item, passive=True).tensors), None)
-        if scope.cancelled_caught:
-            self._backlog.stats.expired += 1
-            raise TimeoutError(f"the item was not ready on its stream within {seconds} s")
-        return None if seconds is None else max(0, start + seconds - perf_counter())
+    def _release(self, request: Request, written: Marker) -> None:
+        """On the dispatcher's thread, once the caller's stream has passed the request."""
+        if (error := written.error()) is None:
+            self._backlog.release(request)
+        else:
+            self._answers.send([request], [error])
+            self._backlog.withdraw(request)
 
     async def _until_timeout(self, request: Request, timeout: float) -> Any:  # noqa: ASYNC109
         def expire() -> None:
@@ -257,7 +268,6 @@ class Batcher(AsyncOnly, Generic[T]):
 def _hashable(key: object) -> Hashable:
     if isinstance(key, torch.Tensor) or not isinstance(key, Hashable):
         raise TypeError(f"key gave a {type(key).__name__}: give a number, string or tuple")
-    hash(key)  # a tuple may hold a list
     return key
 
 

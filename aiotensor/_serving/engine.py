@@ -172,20 +172,20 @@ class Engine:
     async def _call(self, items: list[Any]) -> Any:
         if self._device is not None:
             items = await _moved(Nest(items, passive=True), self._device)
-        if not self._threaded:
-            while self._landing:  # the function could overwrite that output
-                await wait(self._landing[0], None)
-            return await self._fn(items)
-        if self._device is not None and self._device.type != "cpu":
-            _torch.select_device(self._device.index)
-        if torch.is_grad_enabled():  # the last call left it on
-            torch.set_grad_enabled(False)
+        if self._threaded:
+            if self._device is not None and self._device.type != "cpu":
+                _torch.select_device(self._device.index)
+            if torch.is_grad_enabled():  # the last call left it on
+                torch.set_grad_enabled(False)
         job: UserJob[Any] = UserJob(self._fn, (items,), None)
         if backends.accelerator() is None:
-            return job.run()
-        await wait(job.prepare(), None)
+            return job.run() if self._threaded else await self._fn(items)
+        if (readable := job.prepare()) is not READY:
+            await wait(readable, None)
+        while self._landing:  # an async function could overwrite that output
+            await wait(self._landing[0], None)
         try:
-            return job.run()
+            return job.run() if self._threaded else await self._fn(items)
         finally:
             job.settle(None)  # keeps the items for the work that was launched
 

@@ -1,6 +1,6 @@
 """From what a batch function returns to one result for each request."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from aiotensor import _torch, backends
 from aiotensor._download import start_download
 from aiotensor._loops import wait
 from aiotensor._markers import Marker
-from aiotensor._nest import ATOMS, Nest, is_jax_array
+from aiotensor._nest import ATOMS, Nest, imported_type, is_jax_array
 from aiotensor._rebuild import rebuild
 from aiotensor._split import is_array, is_columns, split
 
@@ -67,14 +67,26 @@ def _check(output: Any, count: int) -> None:
             f"the batch function returned a {type(output).__name__}: return a list with one result "
             f"for each item, a tensor, or a tuple or mapping of tensors{hint}"
         )
+    _refuse_lazy(output)
     sized = isinstance(output, list) or (is_array(output) and output.ndim)
     if (rows := len(output if sized else list(split(output)))) != count:
         raise ValueError(f"the batch function returned {rows} results for {count} items{hint}")
 
 
+def _refuse_lazy(column: Any) -> None:
+    """It could be read only once, and its tensors could not be waited for."""
+    if isinstance(column, Mapping) or is_columns(column):
+        for part in column.values() if isinstance(column, Mapping) else column:
+            _refuse_lazy(part)
+    elif isinstance(column, Iterable) and not isinstance(column, Sized):
+        raise TypeError(
+            f"the batch function returned a {type(column).__name__} as a column: make a list of it"
+        )
+
+
 def _own_rows(output: Any, nest: Nest) -> list[Any]:
     """A view would keep, and pickle, its whole batch. An inference tensor could not be edited."""
-    if not any(map(is_array, nest.nodes.values())):
+    if not any(is_array(node) or _is_numpy(node) for node in nest.nodes.values()):
         return list(split(output))
     with torch.inference_mode(False), torch.no_grad():
         if type(output) is torch.Tensor and output.layout is torch.strided and not output.is_nested:
@@ -86,6 +98,11 @@ def _copied(nest: Nest, wanted: Callable[[torch.Tensor], bool]) -> Any:
     """With copies of the `wanted` tensors, and of NumPy's arrays."""
     copies = {id(t): t.clone() for t in nest.outer_tensors if wanted(t)}
     for key, node in nest.nodes.items():
-        if is_array(node) and not (isinstance(node, torch.Tensor) or is_jax_array(node)):
+        if _is_numpy(node):
             copies[key] = node.copy()
     return rebuild(nest, copies)
+
+
+def _is_numpy(node: object) -> bool:
+    """A row of a structured array is no array, but it is a view all the same."""
+    return isinstance(node, (imported_type("numpy", "ndarray"), imported_type("numpy", "void")))
