@@ -112,7 +112,7 @@ class Crew:
         while pending := self._pending([*self._tasks, *self._threads]):
             await wait(join(pending), None, on_threads=bool(self._threads))
 
-    async def close(self, *, failing: bool, may_wait: bool = True) -> None:
+    async def close(self, *, failing: bool, may_wait: bool) -> None:
         """Stops the members and waits for them. Only a second `Task.cancel()` cuts that short."""
         self.stop()
         self._interrupt()

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 
-from aiotensor import DeviceError, pipeline, ready, to_host
+from aiotensor import DeviceError, isolated, pipeline, ready, to_host, tolist
 from tests.cudasim import stat
 from tests.helpers import collect, full, native_threads, soon, still_waiting
 
@@ -182,3 +182,20 @@ async def test_a_call_that_raises_leaves_its_input_to_the_device(hold):
     assert storages[0]() is not None
     gate.open()
     await soon(lambda: storages[0]() is None)
+
+
+async def test_an_item_that_is_there_already_is_safe_on_another_stream(hold, spawn):
+    @isolated
+    async def read():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return await tolist(await anext(items))
+
+    x = await ready(full(0))
+    gate = hold()
+    async with pipeline([x]).map(lambda t: t.fill_(7)).to("cuda") as items:
+        reader = spawn(read())
+        await soon(lambda: items.stats().stages[1].items)
+        for _ in range(5):
+            assert await still_waiting(reader)
+        gate.open()
+        assert await reader == [7] * 4

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from aiotensor import ClosedError, pipeline
+from aiotensor._pipeline.weight import HEAVY, Bases, weigh
 from tests.helpers import PATIENCE, collect, no_gc, soon, turns
 
 pytestmark = pytest.mark.anyio
@@ -423,3 +424,27 @@ async def test_an_error_in_an_async_maps_clean_up_is_raised():
     with pytest.raises(OSError, match="cannot close"):
         async with pipeline([1]).map(fn):
             await started.wait()
+
+
+async def test_an_exit_stack_can_hand_its_run_to_another():
+    async def enter():
+        async with contextlib.AsyncExitStack() as stack:
+            return await stack.enter_async_context(p), stack.pop_all()
+
+    p = pipeline(range(9))
+    (first, firsts_stack), (second, seconds_stack) = await enter(), await enter()
+    async with seconds_stack:
+        await firsts_stack.aclose()
+        assert await anext(second) == 0
+        with pytest.raises(ClosedError):
+            await anext(first)
+
+
+@pytest.mark.parametrize("make", [torch.from_numpy, np.asarray], ids=["torch", "numpy"])
+def test_a_view_weighs_as_much_as_a_base_that_is_new(make):
+    memory, bases = bytearray(HEAVY), Bases()
+    for _ in range(5):  # each at the address of the last
+        base = make(np.frombuffer(memory, np.uint8))
+        assert weigh(base[:4], bases) == HEAVY
+        assert weigh(base[4:8], bases) < 100
+        del base

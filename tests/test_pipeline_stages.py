@@ -10,7 +10,13 @@ import os
 import sqlite3
 import threading
 import traceback
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
 
 import anyio
 import pytest
@@ -498,3 +504,21 @@ async def test_only_progress_asks_for_the_length_and_not_on_the_loop():
     asked, p = [], pipeline(Unsized([1]))
     assert await collect(p) == await collect(p.progress()) == [1]
     assert asked == ["aiotensor-pipeline"]
+
+
+async def test_a_call_that_the_executor_drops_is_not_the_fault_of_an_item():
+    class Dropping(Executor):
+        def submit(self, fn, item):
+            (future := Future()).cancel()
+            return future
+
+    skipped = []
+    p = pipeline([1]).map(abs, executor=Dropping(), on_error=lambda _, item: skipped.append(item))
+    with pytest.raises(BrokenExecutor, match="shut down"):
+        await collect(p)
+    assert not skipped
+
+
+async def test_a_pipe_that_reads_without_async_is_told():
+    with pytest.raises(TypeError, match="async for"):
+        await collect(pipeline([1]).pipe(lambda items: (item for item in items)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiotensor._core import Shelf
 from aiotensor._markers import READY, Marker
-from aiotensor._pipeline.weight import HEAVY, weigh
+from aiotensor._pipeline.weight import HEAVY, Bases, weigh
 
 MISSING: Any = object()
 
@@ -35,7 +35,7 @@ class Channel:
         self.put, self.get, self.take = shelf.put, shelf.get, shelf.take
         self._floor = floor
         self._endings: list[tuple[int, BaseException | None]] = []
-        self._bases: set[int] = set()
+        self._bases = Bases()
         self._aborted = False
         self._resize(1)
 

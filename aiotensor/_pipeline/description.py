@@ -21,6 +21,7 @@ from aiotensor._errors import (
     require_plain_function,
     require_seconds,
 )
+from aiotensor._loops import exit_may_wait
 from aiotensor._pipeline import devices, stages
 from aiotensor._pipeline.mapping import Mapper, OnError
 from aiotensor._pipeline.port import Port
@@ -279,9 +280,7 @@ class Pipeline(AsyncOnly, Generic[T_co]):
                 "with`, or an AsyncExitStack"
             )
         self._entries.remove(entry := (own or entries)[0])
-        # A coroutine that is being closed may not wait. A generator may.
-        in_coroutine = owner is frame and not frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR
-        return entry[2]._close(kind, may_wait=not (kind is GeneratorExit and in_coroutine))
+        return entry[2]._close(kind, may_wait=exit_may_wait(kind, frame))
 
     async def _enter(self, owner: object) -> Items[T_co]:
         task = anyio.get_current_task().id
@@ -294,5 +293,6 @@ class Pipeline(AsyncOnly, Generic[T_co]):
 def _owner(frame: FrameType) -> object:
     """The frame of an `async with`, or the exit stack or context manager that acts for one."""
     if frame.f_code.co_name in ("enter_async_context", "__aenter__", "__aexit__"):
-        return frame.f_locals.get("self", frame)
+        owner = frame.f_locals.get("self", frame)
+        return getattr(owner, "_exit_callbacks", owner)  # which `pop_all` gives to a new stack
     return frame

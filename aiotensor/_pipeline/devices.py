@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from aiotensor import backends
 from aiotensor._core import PENDING
 from aiotensor._dispatch import dispatcher, new_token
-from aiotensor._loops import drive
+from aiotensor._loops import drive, wait
 from aiotensor._markers import Marker
 from aiotensor._modes import Modes
+from aiotensor._nest import Nest
 from aiotensor._pipeline.channel import Stopped
 from aiotensor._pipeline.mapping import Mapper
 from aiotensor._pipeline.port import Port
@@ -27,7 +29,12 @@ def start_moving(device: torch.device | str | int, post: Post) -> None:
 
     def move(item: object) -> object:
         # In a list, an item of plain data is passed over as it would be in any nest.
-        return drive(to_device([item], target))[0]
+        moved = drive(to_device([item], target))[0]
+        # The consumer may be on another stream, and `to_device` waits only for what it moves.
+        tensors = Nest([item]).tensors if target.type != "cpu" else []
+        if unmoved := [tensor for tensor in tensors if tensor.device == target]:
+            drive(wait(backends.place(unmoved), None))
+        return moved
 
     Mapper(post, move, IN_FLIGHT)
 

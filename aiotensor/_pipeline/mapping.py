@@ -103,6 +103,8 @@ def _submit(crew: Crew, executor: Executor, fn: Callable[[Any], Any], item: obje
     future.add_done_callback(lambda _: done.finish())
     if not crew.block(done) and future.cancel():
         raise Stopped
+    if future.cancelled():
+        raise BrokenExecutor("the executor dropped the call, as it does when it is shut down")
     try:
         return future.result()
     finally:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from aiotensor._dispatch import block
 from aiotensor._errors import add_note
@@ -69,6 +69,9 @@ class Port(Meter):
         items = self.inbox.take(self._cursor, limit, SKIPPED)
         self._cursor += len(items)
         return items
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("read a pipe's items with `async for`, in an `async def` that yields")
 
     def __aiter__(self) -> Self:
         return self

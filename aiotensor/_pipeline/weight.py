@@ -2,6 +2,7 @@
 
 import io
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ _OVERHEAD = 64  # bytes for any object
 _MAX_NODES = 256
 _MAX_BASES = 64
 
+Bases = weakref.WeakValueDictionary[int, object]  # by id, which a freed one's successor may have
 
-def weigh(item: object, bases: set[int]) -> int:
+
+def weigh(item: object, bases: Bases) -> int:
     """Bytes, up to about `HEAVY`. The memory behind a view counts unless `bases` has met it."""
     total, todo = 0, [item]
     node: Any
@@ -40,26 +43,26 @@ def weigh(item: object, bases: set[int]) -> int:
                 todo += fields.values()
             if total >= HEAVY or visited == _MAX_NODES:
                 return HEAVY
-    except Exception:  # such as a sparse tensor's nbytes
+    except Exception:  # such as a sparse tensor's nbytes, or a base that takes no weak reference
         return HEAVY
     return total
 
 
-def _held_by(array: Any, bases: set[int]) -> int:
+def _held_by(array: Any, bases: Bases) -> int:
     own = int(array.nbytes)
     if getattr(array, "grad_fn", None) or getattr(
         getattr(array, "dtype", None), "hasobject", False
     ):
         return HEAVY
     if isinstance(array, torch.Tensor):
-        storage = array.untyped_storage()
-        key, whole = storage.data_ptr(), storage.nbytes()
+        base: Any = array.untyped_storage()
+        whole: int = base.nbytes()
     else:
         base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-        key, whole = id(base), 0 if base is None else getattr(base, "nbytes", HEAVY)
-    if whole <= own or key in bases:
+        whole = 0 if base is None else getattr(base, "nbytes", HEAVY)
+    if whole <= own or id(base) in bases:
         return own
     if len(bases) >= _MAX_BASES:
         bases.clear()
-    bases.add(key)
+    bases[id(base)] = base
     return whole

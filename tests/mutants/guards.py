@@ -75,6 +75,7 @@ GUARDS = {
         ("hand_over_nest(result, self._callers_stream)", "pass", "worker"),
     ],
     "aiotensor/_pipeline/devices.py": [
+        ("drive(wait(backends.place(unmoved), None))", "pass", "pipeline_devices"),
         ("finish(job.prepare())", "job.prepare()", "pipeline_devices"),
         ("job.settle(None)", "pass", "pipeline_devices"),
         ("job.settle(result)", "job.settle(None)", "pipeline_devices"),
@@ -83,13 +84,14 @@ GUARDS = {
         ("hand_over_nest(item, stream)", "pass", "pipeline_devices"),
     ],
     "aiotensor/_serving/batcher.py": [
-        ("timeout = await self._wait_for_item(item, timeout)", "pass", "batcher_devices"),
+        ("written.latch.status != DONE", "False", "batcher_devices"),
+        ("if self._threaded or not s.stream_id else None", "", "batcher_devices"),
         ("hand_over_nest(outcome, stream)", "pass", "batcher_devices"),
     ],
     "aiotensor/_serving/engine.py": [
         ("await wait(landing, None)", "pass", "batcher_devices"),
         ("while self._landing:", "while False:", "batcher_devices"),
-        ("await wait(job.prepare(), None)", "job.prepare()", "batcher_devices"),
+        ("await wait(readable, None)", "pass", "batcher_devices"),
         ("job.settle(None)", "pass", "batcher_devices"),
     ],
     "aiotensor/_offload/hooks.py": [
