@@ -61,7 +61,7 @@ def require_data(tensor: torch.Tensor) -> None:
 @contextlib.contextmanager
 def copying(backend: StreamBackend, devices: Collection[int]) -> Iterator[None]:
     """Keeps graph captures intact, and turns torch's report of a fault into `DeviceError`."""
-    streams = [torch.accelerator.current_stream(index) for index in devices]
+    streams = [_torch.current_stream(index) for index in devices]
     for stream in streams:
         if queue := backend.queue(stream):
             queue.refuse_capture()

@@ -33,6 +33,8 @@ _runner = per_process(lambda: Runner("download", LINGER))
 
 def start_download(nest: Nest) -> Coroutine[Any, Any, Any]:
     tensors = movable(nest)
+    if all(type(leaf) is torch.Tensor and leaf.is_cuda for leaf in nest.leaves):  # the usual case
+        return _start_on_streams(nest, tensors)
     values: dict[int, Any] = {}
     fetched, covered = backends.fetch([*tensors, *filter(is_jax_array, nest.leaves)], values)
     unreduced = [tensor for tensor in tensors if _would_block(tensor)]
@@ -84,7 +86,11 @@ def _start(
     backend: StreamBackend, nest: Nest, remote: list[torch.Tensor]
 ) -> Coroutine[Any, Any, Any]:
     """Reads each tensor on the current stream: into pinned memory if small, or else a clone."""
-    others = backends.place_leaves([t for t in nest.tensors if not backend.claims(t)])
+    own: list[torch.Tensor] = []
+    foreign: list[torch.Tensor] = []
+    for tensor in nest.tensors:
+        (own if backend.claims(tensor) else foreign).append(tensor)
+    others = [backends.place_leaves(foreign)] if foreign else []
     moved: Moved = {}
     pieces: list[Piece] = []
     job = _Download(backend)
@@ -107,7 +113,7 @@ def _start(
             job.pairs.append((host, source))
             copy = in_place_of(tensor, host)
         moved[id(tensor)] = copy
-    queued = join([others, guard(backend, list(filter(backend.claims, nest.tensors)), pieces)])
+    queued = join([*others, guard(backend, own, pieces)])
     result = rebuild(nest, moved)  # now, so that the structure is as of the call too
     call = _runner().submit(job, after=queued) if job.pairs or job.stand_ins else None
     return _finish(queued, pieces, call, result)

@@ -37,7 +37,7 @@ class Modes:
     def select_streams(self) -> None:
         """Is not undone, so it is for our own threads, where every call starts with it."""
         for stream in self._streams:
-            if torch.accelerator.current_stream(stream.device_index) != stream:
+            if _torch.current_stream(stream.device_index) != stream:
                 set_stream(stream)
         if self._device is not None:
             _torch.select_device(self._device)

@@ -56,6 +56,12 @@ class Nest:
         self.children: dict[int, list[Any]] = {}  # by the parent's id
         self.nodes: dict[int, Any] = {}  # also keeps the ids of temporaries from being reused
         self.passive = passive
+        if type(root) in PLAIN_TENSORS:  # the usual case
+            self.leaves.append(root)
+            self.nodes[id(root)] = root
+            return
+        if passive and type(root) in ATOMS:
+            return
         # Each node comes with its depth in custom containers, and whether it is in an attribute.
         stack: list[tuple[Any, int, bool]] = [(root, 0, False)]
         fields: list[Any]

@@ -37,8 +37,10 @@ def _capacity(size: int) -> int:
 
 def has_room(sizes: Iterable[int]) -> bool:
     """Whether the loop's thread may take buffers for pieces of these sizes."""
-    pool = _pool()
-    wanted = Counter(map(_capacity, sizes))
+    pool, capacities = _pool(), list(map(_capacity, sizes))
+    if pool.pinned + sum(capacities) <= MAX_PINNED:
+        return True
+    wanted = Counter(capacities)
     new = sum(size * max(0, count - len(pool.free[size])) for size, count in wanted.items())
     return not new or pool.pinned + new <= MAX_PINNED
 
@@ -142,6 +144,8 @@ def can_stage(tensor: torch.Tensor) -> bool:
 def extent(tensor: torch.Tensor) -> tuple[int, int]:
     """From the first byte of its storage that a strided tensor uses, to after the last."""
     first = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return first * tensor.itemsize, first * tensor.itemsize + tensor.nbytes
     last = first + sum(
         (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
     )

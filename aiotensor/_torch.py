@@ -16,6 +16,8 @@ LIBRARY = torch._C.__file__  # depends on the device's runtime, so its symbols a
 Future = torch._C.Future  # what `then` and `get_future` return; torch.futures.Future extends it
 
 is_functional = torch._is_functional_tensor
+# `torch.accelerator.current_stream` of an index, less the checks that take most of its time.
+current_stream: Callable[[int], torch.Stream] = torch._C._accelerator_getStream
 # Takes a device's index, and gives its stream's `stream_id`, `device_index` and `device_type`.
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
 

@@ -40,7 +40,7 @@ def start_upload(nest: Nest, device: torch.device) -> Coroutine[Any, Any, Any]:
     # Waited for on the host, so that a stream that is held up cannot hold up the side stream.
     readable = backends.place(sources)
     backend = backends.accelerator()
-    if backend and (queue := backend.queue(torch.accelerator.current_stream(device.index))):
+    if backend and (queue := backend.queue(_torch.current_stream(device.index))):
         queue.refuse_capture()
         if readable.latch.status == DONE and job.is_quick():
             return wait(*job.start(backend, may_block=False))
@@ -84,7 +84,7 @@ class _Upload(Job[Any]):
         ):
             copies = [self._copy(backend, tensor, pieces, may_block) for tensor in self._sources]
             copied = guard(backend, streams, pieces, self._sources)
-        callers_stream = torch.accelerator.current_stream(self._device.index)
+        callers_stream = _torch.current_stream(self._device.index)
         for tensor in Nest(copies).tensors:
             hand_over(tensor, callers_stream)
         moved: Moved = {

@@ -137,7 +137,8 @@ class UserJob(Job[T]):
         tensors = Nest(args, passive=True).tensors if args else []
         self._inputs = [tensor for tensor in tensors if backend.claims(tensor)]
         # Stream order protects device tensors, but `fn` may read pinned ones on the host.
-        return join(backend.place([t for t in self._inputs if _torch.is_pinned(t)], None))
+        pinned = [t for t in self._inputs if _torch.is_pinned(t)]
+        return join(backend.place(pinned, None)) if pinned else READY
 
     def run(self) -> T:
         if self._stream is not None:
@@ -152,7 +153,7 @@ class UserJob(Job[T]):
         return result
 
     def _enter(self, stream: torch.Stream) -> None:
-        self._callers_stream = torch.accelerator.current_stream(stream.device_index)
+        self._callers_stream = _torch.current_stream(stream.device_index)
         if self._callers_stream.stream_id != stream.stream_id:
             event = torch.Event(stream.device)
             event.record(self._callers_stream)
@@ -167,7 +168,7 @@ class UserJob(Job[T]):
             hand_over_nest(result, self._callers_stream)
         if self._faulted:
             leaves += backends.current_streams()  # a fault that we see cannot abort the process
-        return backends.place_leaves(leaves)
+        return backends.place_leaves(leaves) if leaves else READY
 
 
 def _bound_arguments(fn: object) -> list[object]:

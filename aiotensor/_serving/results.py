@@ -12,6 +12,7 @@ from aiotensor._markers import Marker
 from aiotensor._nest import ATOMS, Nest, imported_type, is_jax_array
 from aiotensor._rebuild import rebuild
 from aiotensor._split import is_array, is_columns, split
+from aiotensor._staging import can_stage
 
 Pending = Coroutine[Any, Any, list[Any]]
 
@@ -20,7 +21,7 @@ _TUPLE_HINT = ". A tuple is taken for columns: for a result each, return a list"
 
 def unread(output: Any) -> Marker | None:
     """What `secure` must wait for: a copy into a pinned tensor may be in flight."""
-    if backends.accelerator() is None:
+    if backends.accelerator() is None or (type(output) is torch.Tensor and not output.is_cpu):
         return None
     pinned = [t for t in Nest(output, passive=True).tensors if t.is_cpu and _torch.is_pinned(t)]
     return backends.place_leaves(pinned) if pinned else None
@@ -33,6 +34,8 @@ def secure(output: Any, count: int, to_host: bool) -> list[Any] | Pending:
     """
     if type(output) is list and len(output) == count and ATOMS.issuperset(map(type, output)):
         return output.copy()
+    if to_host and _is_plain(output) and not output.is_cpu and output.shape[:1] == (count,):
+        return _split_later(start_download(Nest(output)))  # the usual case
     _check(output, count)
     nest = Nest(output, passive=True)
     on_host = all(type(tensor) is torch.Tensor and tensor.is_cpu for tensor in nest.tensors)
@@ -44,6 +47,10 @@ def secure(output: Any, count: int, to_host: bool) -> list[Any] | Pending:
     with torch.no_grad():
         snapshot = _copied(Nest(_frozen(output), passive=True), lambda t: t.is_cpu)
         return _split_later(start_download(Nest(snapshot, passive=True)))
+
+
+def _is_plain(output: Any) -> bool:
+    return type(output) is torch.Tensor and can_stage(output) and not output.requires_grad
 
 
 def _frozen(output: Any) -> Any:
@@ -86,12 +93,18 @@ def _refuse_lazy(column: Any) -> None:
 
 def _own_rows(output: Any, nest: Nest) -> list[Any]:
     """A view would keep, and pickle, its whole batch. An inference tensor could not be edited."""
+    if _is_plain(output) and not torch.is_inference_mode_enabled():
+        return _copied_rows(output)
     if not any(is_array(node) or _is_numpy(node) for node in nest.nodes.values()):
         return list(split(output))
     with torch.inference_mode(False), torch.no_grad():
-        if type(output) is torch.Tensor and output.layout is torch.strided and not output.is_nested:
-            return list(torch.unbind_copy(output))  # type: ignore  # torch's stub says None
+        if type(output) is torch.Tensor and can_stage(output):
+            return _copied_rows(output)
         return [_copied(Nest(row, passive=True), lambda _: True) for row in split(output)]
+
+
+def _copied_rows(tensor: torch.Tensor) -> list[Any]:
+    return list(torch.unbind_copy(tensor))  # type: ignore  # torch's stub says None
 
 
 def _copied(nest: Nest, wanted: Callable[[torch.Tensor], bool]) -> Any:

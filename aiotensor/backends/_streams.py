@@ -123,7 +123,7 @@ class StreamBackend(Backend):
         return [i for i in range(self._device_count) if _torch.has_context(self.device_type, i)]
 
     def current_streams(self) -> list[torch.Stream]:
-        return [torch.accelerator.current_stream(index) for index in self.devices_in_use()]
+        return [_torch.current_stream(index) for index in self.devices_in_use()]
 
     def side_stream(self, index: int, purpose: str) -> torch.Stream:
         """The same stream every time, because torch's allocator keeps blocks with their stream."""
@@ -166,13 +166,13 @@ class StreamBackend(Backend):
         if stream is None:
             indices.update(self.devices_in_use() if pinned else ())
         elif pinned or stream.device_index in indices:
-            return [stream, *map(torch.accelerator.current_stream, indices - {stream.device_index})]
+            return [stream, *map(_torch.current_stream, indices - {stream.device_index})]
         elif indices:
             raise ValueError(
                 f"stream= is on {stream.device}, but the tensors are on "
                 f"{self.device_type}:{min(indices)}: pass the stream that writes them"
             )
-        return [torch.accelerator.current_stream(index) for index in indices]
+        return [_torch.current_stream(index) for index in indices]
 
     def _relay(self, event: torch.Event) -> Marker:
         """Has a private stream wait for the event, and fences that.
@@ -229,7 +229,7 @@ def set_stream(stream: torch.Stream) -> None:
 @contextlib.contextmanager
 def on_stream(stream: torch.Stream) -> Iterator[None]:
     """Like `with stream:`, but that starts the current device even if nothing uses it."""
-    previous = torch.accelerator.current_stream(stream.device_index)
+    previous = _torch.current_stream(stream.device_index)
     set_stream(stream)
     try:
         yield
