@@ -21,6 +21,8 @@ class Classifier:
         self.device = device
         self.processor = AutoImageProcessor.from_pretrained(name)
         self.model = AutoModelForImageClassification.from_pretrained(name).to(device)
+        if self.model.config.model_type == "resnet":  # quicker, but not every model can take it
+            self.model.to(memory_format=torch.channels_last)
 
     def decode(self, path: Path) -> tuple[Path, torch.Tensor]:
         with Image.open(path) as file:

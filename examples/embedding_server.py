@@ -12,7 +12,7 @@ import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 from transformers import AutoModel, AutoTokenizer
 
@@ -22,6 +22,8 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256  # for one text: what the model was made for
 MAX_TEXTS = 256
 MAX_BODY = 1 << 20  # bytes
+
+to_json = TypeAdapter(dict[str, Any]).dump_json  # far quicker at floats than the json module
 
 
 class Embedder:
@@ -91,7 +93,8 @@ def make_app(embedder: Embedder, batcher: aiotensor.Batcher[list[int]], timeout:
             for index, vector in enumerate(vectors)
         ]
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, texts)))
-        return JSONResponse({"object": "list", "data": data, "model": MODEL, "usage": usage})
+        body = {"object": "list", "data": data, "model": MODEL, "usage": usage}
+        return Response(to_json(body), media_type="application/json")
 
     @app.get("/metrics")
     async def metrics() -> Response:
