@@ -46,6 +46,8 @@ def test_devices():
     assert _torch.has_context("cuda", 0)
     with torch.cuda.stream(side := torch.cuda.Stream()):
         assert _torch.current_cuda_stream(0) == (side.stream_id, 0, side.device_type)
+        assert _torch.current_stream(0) == torch.accelerator.current_stream(0)
+        assert _torch.current_stream(0).stream_id == side.stream_id
     _torch.select_device(1)
     selected = torch.cuda.current_device()
     _torch.select_device(0)
