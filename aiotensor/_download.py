@@ -90,7 +90,7 @@ def _start(
     foreign: list[torch.Tensor] = []
     for tensor in nest.tensors:
         (own if backend.claims(tensor) else foreign).append(tensor)
-    others = [backends.place_leaves(foreign)] if foreign else []
+    others = backends.place_leaves(foreign)
     moved: Moved = {}
     pieces: list[Piece] = []
     job = _Download(backend)
@@ -113,7 +113,7 @@ def _start(
             job.pairs.append((host, source))
             copy = in_place_of(tensor, host)
         moved[id(tensor)] = copy
-    queued = join([*others, guard(backend, own, pieces)])
+    queued = join([others, guard(backend, own, pieces)])
     result = rebuild(nest, moved)  # now, so that the structure is as of the call too
     call = _runner().submit(job, after=queued) if job.pairs or job.stand_ins else None
     return _finish(queued, pieces, call, result)

@@ -76,6 +76,8 @@ class _Joined(Marker):
 
 def join(markers: Sequence[Marker]) -> Marker:
     """One marker for several."""
+    if len(markers) > 1:
+        markers = [marker for marker in markers if marker is not READY]
     if len(markers) < 2:
         return markers[0] if markers else READY
     parts: list[Marker] = []

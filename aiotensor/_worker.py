@@ -168,7 +168,7 @@ class UserJob(Job[T]):
             hand_over_nest(result, self._callers_stream)
         if self._faulted:
             leaves += backends.current_streams()  # a fault that we see cannot abort the process
-        return backends.place_leaves(leaves) if leaves else READY
+        return backends.place_leaves(leaves)
 
 
 def _bound_arguments(fn: object) -> list[object]:

@@ -116,7 +116,7 @@ class Offload:
         start, stop = extent(tensor)
         if min(tensor.nbytes, stop - start) < self._min_bytes:
             return None
-        queue = backend.queue(torch.accelerator.current_stream(tensor.get_device()))
+        queue = backend.queue(_torch.current_stream(tensor.get_device()))
         if queue is None or queue.lane.capturing():
             return None
         storage, version = tensor.untyped_storage(), _torch.version(tensor)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from aiotensor._markers import mark_fragile
-from aiotensor._torch import version, version_owner
+from aiotensor._torch import current_stream, version, version_owner
 from aiotensor.backends._streams import StreamBackend, hand_over, on_stream
 from aiotensor.backends.cuda import as_cuda_stream
 
@@ -70,7 +70,7 @@ class Parcel:
         self.start, self.stop, self.version = start, stop, version(tensor)
         self.owner = version_owner(tensor)
         self._backend, self._device = backend, tensor.device
-        self.stream = torch.accelerator.current_stream(tensor.get_device())
+        self.stream = current_stream(tensor.get_device())
         storage = tensor.untyped_storage()
         self._source: torch.Tensor | None = torch.empty(0, dtype=torch.uint8, device=self._device)
         self._source = self._source.set_(storage)[start:stop]
@@ -101,7 +101,7 @@ class Parcel:
         if storage is not None and storage.nbytes() >= self.stop - self._origin:
             return storage, False
         block = torch.empty(len(self._host), dtype=torch.uint8, device=self._device)
-        stream = torch.accelerator.current_stream(self._device.index)
+        stream = current_stream(self._device.index)
         self._upload = Copy(self._backend, block, self._host, stream, after=self._download)
         self._storage, self._origin = weakref.ref(storage := block.untyped_storage()), self.start
         return storage, True
@@ -115,7 +115,7 @@ class Parcel:
         tensor = like.detach()  # so that it shares the version, and a later change is noticed
         tensor.data = like.new_empty(0).set_(storage, offset, shape, strides)
         if self._upload is not None:
-            stream = torch.accelerator.current_stream(self._device.index)
+            stream = current_stream(self._device.index)
             self._upload.join(stream)
             if stream == self._upload.stream:
                 self._upload.release()

@@ -60,9 +60,8 @@ class Backlog:
         self._groups: weakref.WeakValueDictionary[Hashable, Group] = weakref.WeakValueDictionary()
         self._taken: dict[int, Batch] = {}  # by id, until each is done
         self._sleepers: set[Callable[[], object]] = set()
-        self._untried: dict[
-            tuple[Group | None, float], None
-        ] = {}  # kinds that may now fill a batch
+        # The kinds that may now fill a batch, oldest first.
+        self._untried: dict[tuple[Group | None, float], None] = {}
         self._drained: Latch | None = None
         self._closed = False
 
@@ -85,7 +84,10 @@ class Backlog:
                     f"{stats.queued} requests are queued, which is max_queue: try again later"
                 )
             stats.queued += 1
-            self._held.add(request) if held else self._enqueue(request)
+            if held:
+                self._held.add(request)
+            else:
+                self._enqueue(request)
             if self._drained is None:
                 self._drained = Latch()
             return self._drained

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from aiotensor import _torch
-from aiotensor._markers import Marked, Marker, join
+from aiotensor._markers import READY, Marked, Marker, join
 from aiotensor._nest import PLAIN_TENSORS, Nest
 from aiotensor._process import per_process
 from aiotensor._threads import logger
@@ -35,6 +35,8 @@ def place(x: object, stream: object = None) -> Marker:
 
 
 def place_leaves(leaves: Sequence[Any], stream: torch.Stream | None = None) -> Marker:
+    if not leaves:
+        return READY
     markers = [leaf._own_marker() for leaf in leaves if isinstance(leaf, Marked)]
     for backend, own in _claimed(leaves).items():
         markers += (placed := backend.place(own, stream))

@@ -112,7 +112,7 @@ class DistributedBackend(Backend):
         backend = None if tensor.is_cpu else self._accelerator()
         share_waits()
         trigger_wait = _as_this_thread(tensor.trigger_wait)
-        streams = [torch.accelerator.current_stream(tensor.get_device())] if backend else []
+        streams = [_torch.current_stream(tensor.get_device())] if backend else []
 
         def wait() -> None:
             with on_stream(streams[0]) if streams else contextlib.nullcontext():

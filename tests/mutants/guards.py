@@ -56,7 +56,7 @@ GUARDS = {
     "aiotensor/_download.py": [
         ("submit(job, after=queued)", "submit(job)", "transfers"),
         ("wait(queued, {})", "wait(join([]), {})", "transfers"),
-        ("join([*others, guard(", "join([guard(", "distributed"),
+        ("join([others, guard(", "join([guard(", "distributed"),
         ("return tensor.clone()", "return tensor", "transfers"),
     ],
     "aiotensor/_upload.py": [
