@@ -3,13 +3,13 @@ project(aiotensor LANGUAGES CXX)
 
 option(AIOTENSOR_WERROR "Treat compiler warnings as errors" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(
-  _core NB_SUPPRESS_WARNINGS NOMINSIZE
-  csrc/cuda.cpp csrc/driver.cpp csrc/lane.cpp csrc/latch.cpp csrc/mailbox.cpp csrc/shelf.cpp csrc/module.cpp)
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${SOURCES})
+target_include_directories(_core PRIVATE csrc)
 target_compile_features(_core PRIVATE cxx_std_17)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -20,4 +20,4 @@ if(NOT MSVC)
   endif()
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION aiotensor)
+install(TARGETS _core LIBRARY DESTINATION aiotensor/_base)

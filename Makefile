@@ -2,24 +2,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.14.1
+JOBS ?= logical # how many processes run the tests
 
 BIN := $(VENV)/bin
+# $(call install,VENV): with USE_UV=1, uv installs all but torch, several times as fast as pip.
+install = $(if $(USE_UV),$1/bin/pip install --quiet uv && $1/bin/uv pip install --python $1/bin/python,\
+	$1/bin/pip install) --quiet
 # A GPU if there is one. If not, the simulator, given Linux and a CUDA 13 build of torch.
 CAN_SIMULATE := import sys, torch; sys.exit(sys.platform != "linux" or torch.cuda.is_available() \
 	or not (torch.version.cuda or "").startswith("13."))
 SIMULATOR = $(shell $(BIN)/python -c '$(CAN_SIMULATE)' && echo tests/cudasim/run)
 
-.PHONY: demo test test-xla bench bench-xla gpu soak mutants sanitize lint docs
+.PHONY: demo test test-all test-xla bench bench-xla gpu soak mutants sanitize lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.installed-dev
-	simulator=$(SIMULATOR); $$simulator $(BIN)/python -m pytest $${simulator:+--require-cuda} $(ARGS)
+	simulator=$(SIMULATOR); \
+	$$simulator $(BIN)/python -m pytest -n $(JOBS) $${simulator:+--require-cuda} $(ALL) $(ARGS)
 
-BENCHMARKS ?= waiting pending pipelines serving embeddings tracing offloading
+test-all: ALL := --all
+test-all: test
+
+BENCHMARKS ?= waiting pending transfers pipelines loading training serving streams tokens embeddings tracing offloading
+bench: export CUDASIM_HOLLOW_COPIES := 1
 bench: $(VENV)/.installed-bench
-	for name in $(BENCHMARKS); do $(SIMULATOR) $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(BENCHMARKS); do \
+		$(SIMULATOR) $(BIN)/python -m benchmarks.$$name || exit; done
 ifeq ($(origin BENCHMARKS),file)
 	$(MAKE) bench-xla
 endif
@@ -28,13 +38,13 @@ endif
 XLA := .venv-xla
 XLA_PYTHON := LD_LIBRARY_PATH=$(abspath $(XLA))/lib $(XLA)/bin/python # where it finds libpython
 test-xla: $(XLA)/.installed
-	$(XLA_PYTHON) -m pytest --require-xla -m 'not example' $(ARGS)
+	$(XLA_PYTHON) -m pytest --all --require-xla -m 'not example' $(ARGS)
 
 bench-xla: $(XLA)/.installed
 	$(XLA_PYTHON) -m benchmarks.xla
 
 gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
-	$(SIMULATOR) $(BIN)/python -m benchmarks.gpu
+	$(SIMULATOR) $(BIN)/python -m benchmarks.gpu $(ARGS)
 
 soak mutants: $(VENV)/.installed-dev
 	$(SIMULATOR) $(BIN)/python -m tests.$@ $(ARGS)
@@ -43,7 +53,7 @@ sanitize:
 	mkdir -p build
 	for checks in thread address,undefined; do \
 		$(CXX) -std=c++17 -O1 -g -fsanitize=$$checks -fno-sanitize-recover=all -pthread -Icsrc \
-			tests/native/stress.cpp csrc/lane.cpp csrc/latch.cpp csrc/mailbox.cpp -o build/stress \
+			tests/native/*.cpp csrc/sync/*.cpp -o build/stress \
 		&& timeout 200 build/stress || exit; done
 
 lint: $(VENV)/.installed-dev
@@ -51,10 +61,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror csrc/* tests/cudasim/*.h tests/*/*.cpp
+	$(BIN)/clang-format --dry-run --Werror csrc/*/* tests/*/*.h tests/*/*.cpp
 
-docs: $(VENV)/.installed
-	$(BIN)/python docs/reference.py
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 %/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -62,18 +72,18 @@ docs: $(VENV)/.installed
 	touch $@
 
 .PRECIOUS: %/.torch
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 
 $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
-	$(BIN)/pip install --quiet --editable .
+	$(call install,$(VENV)) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(call install,$(VENV)) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-bench: $(VENV)/.torch $(SOURCES)
-	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(call install,$(VENV)) --editable '.[bench]'
 	touch $@ $(VENV)/.installed
 
 # $(call small-torch,PYTHON VERSION,TORCH VERSION): conda-forge's CPU build is a fifth of PyPI's size.
@@ -88,6 +98,9 @@ $(XLA)/.torch:
 .venv-3.13/.torch:
 	$(call small-torch,3.13,2.10.*)
 
+.venv-3.14/.torch:
+	$(call small-torch,3.14,2.10.*)
+
 $(XLA)/.installed: $(XLA)/.torch $(SOURCES)
-	$(XLA)/bin/pip install --quiet torch-xla==2.9.0 --editable '.[dev]'
+	$(call install,$(XLA)) torch-xla==2.9.0 --editable '.[dev]'
 	touch $@

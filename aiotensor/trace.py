@@ -1,7 +1,7 @@
 """Hooks into what happens, a timeline of it, and a detector for calls that block the loop."""
 
-from aiotensor._tracing.detector import detect_blocking
-from aiotensor._tracing.hooks import Span, subscribe
-from aiotensor._tracing.timeline import record
+from aiotensor._observing.detector import detect_blocking
+from aiotensor._observing.timeline import record
+from aiotensor._reporting.hooks import Span, subscribe
 
 __all__ = ["Span", "detect_blocking", "record", "subscribe"]

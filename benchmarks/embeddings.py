@@ -18,12 +18,12 @@ from typing import Any
 
 import litserve
 import torch
-import uvicorn
 import uvloop
 from batched.types import PriorityStrategy
 
 from benchmarks.batchers import Way, by_hand, with_async_batcher, with_batched
 from benchmarks.measures import Samples, print_table, shuffled_rounds
+from benchmarks.tokens import serving
 from examples.embedding_server import Embedder, make_app, make_batcher
 from tests.cudasim import SIMULATED
 
@@ -44,18 +44,16 @@ async def with_uvicorn(embedder: Embedder, way: Way | None) -> AsyncIterator[int
             assert way is not None
             self.inner = await self.enter_async_context(way(partial(embed, embedder)))
 
-        def submit(self, item: object, timeout: float) -> Any:
-            return self.inner.submit(item)
+        async def submit_many(self, items: list[object], timeout: float) -> Any:  # noqa: ASYNC109
+            [item] = items  # as the benchmark's clients send them
+            return [await self.inner.submit(item)]
+
+        def stats(self) -> None:
+            """Only for /health, which is not called."""
 
     batcher: Any = make_batcher(embedder) if way is None else Peer()
-    server = uvicorn.Server(uvicorn.Config(make_app(embedder, batcher, 600), log_level="error"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            await serving
+    async with serving(make_app(embedder, batcher, 600)) as port:
+        yield port
 
 
 class Api(litserve.LitAPI):  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import random
 import time
 from collections.abc import (
@@ -85,15 +86,32 @@ async def heartbeat() -> AsyncIterator[list[float]]:
         beating.cancel()
 
 
+@functools.cache
+def cycles_per_second() -> float:
+    """Of `torch.cuda._sleep`."""
+    if SIMULATED:
+        return 1e9
+    cycles = 200_000_000
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(cycles)  # brings the device up to speed
+    start.record()
+    torch.cuda._sleep(cycles)
+    end.record()
+    end.synchronize()
+    return cycles / float(start.elapsed_time(end)) * 1e3
+
+
+def launch(seconds: float) -> None:
+    """Queues a kernel that takes this long."""
+    torch.cuda._sleep(int(seconds * cycles_per_second()))
+
+
 class Kernels:
     """Launches kernels of a set length, and times them with the device's own events."""
 
     def __init__(self, milliseconds: float) -> None:
         self._spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
-        self._cycles = int(milliseconds * 1e6)
-        if not SIMULATED:  # where a cycle is not a nanosecond
-            self.launch()
-            self._cycles = int(self._cycles * milliseconds / self._take()[0])
+        self._cycles = int(milliseconds / 1e3 * cycles_per_second())
 
     def launch(self) -> None:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -104,11 +122,7 @@ class Kernels:
 
     def busy_share(self) -> float:
         """Of the time from the first launch to the end of the last, since this was last called."""
-        busy, whole = self._take()
-        return busy / whole
-
-    def _take(self) -> tuple[float, float]:
         torch.cuda.synchronize()
         spans, self._spans = self._spans, []
         busy = sum(start.elapsed_time(end) for start, end in spans)
-        return busy, spans[0][0].elapsed_time(spans[-1][1])
+        return float(busy / spans[0][0].elapsed_time(spans[-1][1]))

@@ -2,7 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
+import operator
+import random
 import sys
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -86,6 +90,44 @@ async def overlap(rounds: int) -> None:
     print_table("Feeding a " + "simulated " * SIMULATED + "device", columns, results)
 
 
+async def cpu_at_depth(depth: int, priority: Callable[[int], int], **options: Any) -> float:
+    """Microseconds for each request, when all are queued before the first batch ends."""
+
+    def model(items: list[int]) -> list[int]:
+        all_queued.wait()
+        return items
+
+    all_queued = threading.Event()
+    async with aiotensor.Batcher(model, max_size=8, max_queue=depth, **options) as batcher:
+        start = time.process_time()
+        results = asyncio.gather(*[batcher.submit(n, priority=priority(n)) for n in range(depth)])
+        await asyncio.sleep(0.01)
+        all_queued.set()
+        await results
+        return (time.process_time() - start) / depth * 1e6
+
+
+async def deep_queue(rounds: int) -> None:
+    lengths = [random.Random(number).randint(1, 512) for number in range(8000)]
+    ways: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "costs": {"cost": lengths.__getitem__},
+        "a key for each two": {"key": lambda number: number // 2},
+        "a priority each": {"priority": operator.neg},
+        "costs, and a priority each": {"cost": lengths.__getitem__, "priority": operator.neg},
+    }
+    results: dict[str, Samples] = {name: defaultdict(list) for name in ways}
+    gc.collect()
+    gc.freeze()  # or one full collection of torch's objects would outweigh a whole round
+    for name in shuffled_rounds(ways, rounds):
+        options = {"priority": lambda _: 0, **ways[name]}
+        for depth in (400, 8000):
+            results[name][str(depth)].append(await cpu_at_depth(depth, **options))
+    gc.unfreeze()
+    columns = {"400": ("400 deep (µs)", ".0f"), "8000": ("8,000 deep (µs)", ".0f")}
+    print_table("CPU for a request", columns, results)
+
+
 def small_ops(number: int) -> torch.Tensor:
     t = torch.full((16,), number)
     for _ in range(300):
@@ -98,7 +140,7 @@ def short_switch_interval() -> Iterator[None]:
     interval = sys.getswitchinterval()
     sys.setswitchinterval(10e-6)
     try:
-        with mock.patch("aiotensor._fairness.Fairness.add"):
+        with mock.patch("aiotensor._waiting.gil_yielder.GilYielder.add"):
             yield
     finally:
         sys.setswitchinterval(interval)
@@ -115,7 +157,9 @@ async def busy_loop(rounds: int) -> None:
 
     cures: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
         OURS: contextlib.nullcontext,
-        "without stepping aside": lambda: mock.patch("aiotensor._fairness.Fairness.add"),
+        "without stepping aside": lambda: mock.patch(
+            "aiotensor._waiting.gil_yielder.GilYielder.add"
+        ),
         "with a 10 µs switch interval instead": short_switch_interval,
     }
     results: dict[str, Samples] = {name: defaultdict(list) for name in cures}
@@ -134,4 +178,4 @@ async def busy_loop(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, no_op, overlap, busy_loop)
+    run_parts(__doc__, no_op, overlap, deep_queue, busy_loop)

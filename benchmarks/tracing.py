@@ -17,8 +17,9 @@ import torch
 import uvloop
 
 import aiotensor
-from aiotensor import _loops, trace
-from aiotensor.backends._streams import Queue
+from aiotensor import trace
+from aiotensor._waiting import ready
+from aiotensor.backends._fenced_stream import FencedStream
 from benchmarks.measures import Samples, print_table, shuffled_rounds
 
 BARE = "with the checks cut out"
@@ -37,7 +38,7 @@ def code_without_checks(fn: Callable[..., Any]) -> CodeType:
     return code
 
 
-REPORTERS: list[Any] = [_loops.wait, Queue.place]
+REPORTERS: list[Any] = [ready.wait, FencedStream.place]
 CODES = [(fn, fn.__code__, code_without_checks(fn)) for fn in REPORTERS]
 
 

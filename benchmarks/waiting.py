@@ -1,69 +1,69 @@
-"""Wake-up time, throughput and CPU use of each way to wait, interleaved in one run."""
+"""Delay, throughput and CPU use of each way to wait, interleaved in one run."""
 
 import argparse
 import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 
 import torch
 import uvloop
 
-from benchmarks.measures import Samples, print_table, shuffled_rounds, spin
-from benchmarks.ways import BASELINE, BLOCKING, OURS, WAYS, Wait
-from tests.cudasim import SIMULATED, stat
+from benchmarks.measures import (
+    Samples,
+    cycles_per_second,
+    launch,
+    print_table,
+    shuffled_rounds,
+    spin,
+)
+from benchmarks.ways import BASELINE, BLOCKING, CALLBACK, OURS, PORTABLE, WAYS, Wait
+from tests.cudasim import SIMULATED
 
 LOOPS: dict[str, Callable[[], asyncio.AbstractEventLoop]] = {
     "uvloop": uvloop.new_event_loop,
     "asyncio": asyncio.new_event_loop,
 }
 TURN = 50e-6  # seconds
-BUSY_LIMIT = 0.5  # seconds, after which the busy task gives way: it can only help a starved waiter
+BUSY_LIMIT = 0.2  # seconds, after which the busy task gives way: it can only help a starved waiter
 SPAN = 0.15  # seconds for each measure of a rate
 
+STEADY = [1e-3] * 100
+UNEVEN = [random.Random(seed).uniform(0.5e-3, 1.5e-3) for seed in range(100)]
 
-async def wake_up(wait: Wait, t: torch.Tensor, cycles: int) -> float:
-    """Microseconds from the end of a kernel to the resumed task."""
-    if SIMULATED:
-        torch.cuda._sleep(cycles)
-        await wait(t)
-        return (time.monotonic_ns() - stat("last_kernel_end_ns")) / 1e3
-    # A real device does not share our clock, so this includes the time that a launch takes.
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    launched = time.monotonic_ns()
-    start.record()
-    torch.cuda._sleep(cycles)
-    end.record()
+
+async def step(wait: Wait, t: torch.Tensor, seconds: float) -> float:
+    """Microseconds that a launch and a wait take beyond the kernel."""
+    start = time.perf_counter()
+    launch(seconds)
     await wait(t)
-    return (time.monotonic_ns() - launched) / 1e3 - float(start.elapsed_time(end)) * 1e3
+    return (time.perf_counter() - start - seconds) * 1e6
 
 
-async def idle_loop(wait: Wait, t: torch.Tensor, samples: Samples) -> None:
-    lengths = random.Random(0)
+async def steps(wait: Wait, t: torch.Tensor, lengths: Sequence[float]) -> tuple[float, float]:
+    """The median step, and the cores that the process used meanwhile."""
     cpu, wall = time.process_time(), time.perf_counter()
-    samples["idle"] += [
-        await wake_up(wait, t, lengths.randint(10**6, 2 * 10**6)) for _ in range(80)
-    ]
-    samples["cpu"].append((time.process_time() - cpu) / (time.perf_counter() - wall))
+    beyond = [await step(wait, t, length) for length in lengths]
+    return median(beyond), (time.process_time() - cpu) / (time.perf_counter() - wall)
 
 
-async def busy_loop(wait: Wait, t: torch.Tensor, samples: Samples) -> None:
+async def step_on_a_busy_loop(wait: Wait, t: torch.Tensor, seconds: float) -> float:
     async def keep_busy() -> None:
         deadline = time.perf_counter() + BUSY_LIMIT
         while time.perf_counter() < deadline:
             spin(TURN)
             await asyncio.sleep(0)
 
-    for _ in range(5):
-        spinner = asyncio.create_task(keep_busy())
-        samples["busy"].append(await wake_up(wait, t, 1_500_000))
-        spinner.cancel()
-        await asyncio.wait([spinner])
+    spinner = asyncio.create_task(keep_busy())
+    beyond = await step(wait, t, seconds)
+    spinner.cancel()
+    await asyncio.wait([spinner])
+    return beyond
 
 
-async def many_tasks(wait: Wait, t: torch.Tensor, samples: Samples) -> None:
+async def waits_a_second(wait: Wait, t: torch.Tensor) -> float:
     async def client() -> int:
         count = 0
         while time.perf_counter() < start + SPAN:
@@ -74,54 +74,85 @@ async def many_tasks(wait: Wait, t: torch.Tensor, samples: Samples) -> None:
 
     start = time.perf_counter()
     counts = await asyncio.gather(*(client() for _ in range(256)))
-    samples["rate"].append(sum(counts) / (time.perf_counter() - start))
+    return sum(counts) / (time.perf_counter() - start)
 
 
-async def finished_work(wait: Wait, t: torch.Tensor, samples: Samples) -> None:
+async def finished_work(wait: Wait, t: torch.Tensor) -> float:
     torch.cuda.synchronize()
     start, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < SPAN:
         await wait(t)
         count += 1
-    samples["finished"].append(elapsed / count * 1e6)
+    return elapsed / count * 1e6
 
 
 async def one_round(name: str, samples: Samples) -> None:
     t = torch.zeros(1, device="cuda")
     with WAYS[name]() as wait:
-        await idle_loop(wait, t, defaultdict(list))  # warms up
-        await idle_loop(wait, t, samples)
-        await finished_work(wait, t, samples)
+        await steps(wait, t, STEADY[:20])  # warms up
+        for key, lengths in {"steady": STEADY, "uneven": UNEVEN}.items():
+            beyond, cores = await steps(wait, t, lengths)
+            samples[key].append(beyond)
+            samples[f"{key} cpu"].append(cores)
+        samples["finished"].append(await finished_work(wait, t))
         if name != BLOCKING:  # which lets no other task run
-            await busy_loop(wait, t, samples)
-            await many_tasks(wait, t, defaultdict(list))
-            await many_tasks(wait, t, samples)
+            samples["busy"] += [await step_on_a_busy_loop(wait, t, s) for s in UNEVEN[:5]]
+            await waits_a_second(wait, t)  # warms up
+            samples["rate"].append(await waits_a_second(wait, t))
 
 
-async def cpu_at_rest() -> float:
-    with WAYS[OURS]() as wait:
-        await wake_up(wait, torch.zeros(1, device="cuda"), 10**6)
+async def wrong_guesses(name: str, samples: Samples) -> None:
+    """Where a schedule of naps could do badly."""
+    t = torch.zeros(1, device="cuda")
+    with WAYS[name]() as wait:
+        for _ in range(3):
+            await steps(wait, t, [0.1] * 5)
+            samples["after long"].append(1 + await step(wait, t, 1e-3) / 1e3)
+        _, cores = await steps(wait, t, [2.0])
+        samples["long cpu"].append(cores)
         cpu = time.process_time()
-        await asyncio.sleep(2)
-        return (time.process_time() - cpu) / 2
+        await asyncio.sleep(1)
+        samples["rest cpu"].append(time.process_time() - cpu)
 
 
-def report(loop: str, results: dict[str, Samples], at_rest: float) -> None:
+def compare(loop: str, rounds: int) -> None:
+    results: dict[str, Samples] = {name: defaultdict(list) for name in WAYS}
+    for name in shuffled_rounds(WAYS, rounds):
+        with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
+            runner.run(one_round(name, results[name]))
     columns = {
-        "idle": ("Wake-up, idle loop (µs)", ",.0f"),
-        "cpu": ("CPU (cores)", ".2f"),
-        "busy": ("Wake-up, busy loop (µs)", ",.0f"),
+        "steady": ("1 ms kernels (µs beyond)", ",.0f"),
+        "steady cpu": ("CPU (cores)", ".2f"),
+        "uneven": ("0.5 to 1.5 ms (µs beyond)", ",.0f"),
+        "uneven cpu": ("CPU (cores)", ".2f"),
+        "busy": ("On a busy loop (µs beyond)", ",.0f"),
         "rate": ("Waits a second, 256 tasks", ",.0f"),
         "finished": ("Finished work (µs)", ".1f"),
     }
     print_table(f"On {loop}", columns, results)
-    ours, base = ({k: median(results[name][k]) for k in columns} for name in (OURS, BASELINE))
-    print(f"\nOn {loop}, against {BASELINE}:")
-    print(f"  wake-up, idle loop   {ours['idle'] / base['idle']:.2f}x the time")
-    print(f"  wake-up, busy loop   {base['busy'] / ours['busy']:,.0f}x sooner")
-    print(f"  waits a second       {ours['rate'] / base['rate']:.1f}x")
-    print(f"  finished work        {base['finished'] / ours['finished']:.1f}x faster")
-    print(f"  CPU                  {ours['cpu']:.2f} core waiting, {at_rest:.4f} at rest")
+
+    def later(name: str, key: str) -> float:
+        return median(results[name][key]) - median(results[BLOCKING][key])
+
+    faster = median(results[OURS]["rate"]) / median(results[BASELINE]["rate"])
+    print(f"\nOn {loop}, later than stream.synchronize() by:")
+    print(f"  1 ms kernels                   {later(OURS, 'steady'):.0f} µs")
+    print(f"  0.5 to 1.5 ms                  {later(OURS, 'uneven'):.0f} µs")
+    print(f"  1 ms kernels, callback wake-up {later(CALLBACK, 'steady'):.0f} µs")
+    print(f"Waits a second, against {BASELINE}: {faster:.1f}x", flush=True)
+
+
+def show_wrong_guesses(loop: str) -> None:
+    results: dict[str, Samples] = {name: defaultdict(list) for name in (OURS, CALLBACK, PORTABLE)}
+    for name, samples in results.items():
+        with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
+            runner.run(wrong_guesses(name, samples))
+    columns = {
+        "after long": ("A 1 ms kernel after five of 100 ms (ms)", ".2f"),
+        "long cpu": ("CPU in a wait of 2 s", ".1%"),
+        "rest cpu": ("CPU with nothing pending", ".2%"),
+    }
+    print_table(f"On {loop}", columns, results)
 
 
 def main() -> None:
@@ -130,13 +161,10 @@ def main() -> None:
     parser.add_argument("--loop", choices=LOOPS, action="append")
     options = parser.parse_args()
     print("Device:", "simulated" if SIMULATED else torch.cuda.get_device_name())
+    cycles_per_second()
     for loop in options.loop or LOOPS:
-        results: dict[str, Samples] = {name: defaultdict(list) for name in WAYS}
-        for name in shuffled_rounds(WAYS, options.rounds):
-            with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
-                runner.run(one_round(name, results[name]))
-        with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
-            report(loop, results, runner.run(cpu_at_rest()))
+        compare(loop, options.rounds)
+        show_wrong_guesses(loop)
 
 
 if __name__ == "__main__":

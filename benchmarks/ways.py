@@ -17,9 +17,11 @@ from aiotensor import backends
 Wait = Callable[[torch.Tensor], Awaitable[object]]
 Way = Callable[[], contextlib.AbstractContextManager[Wait]]
 
-BLOCKING = "blocking the loop in synchronize()"
+BLOCKING = "stream.synchronize(), which blocks the loop"
 BASELINE = "to_thread, blocking event"
 OURS = "aiotensor"
+CALLBACK = "aiotensor, callback wake-up"
+PORTABLE = "aiotensor, accelerator back end"
 
 
 def _recorded(blocking: bool) -> torch.cuda.Event:
@@ -28,8 +30,8 @@ def _recorded(blocking: bool) -> torch.cuda.Event:
     return event
 
 
-async def _block(t: torch.Tensor) -> None:
-    _recorded(blocking=True).synchronize()
+async def _synchronize(stream: torch.cuda.Stream, t: torch.Tensor) -> None:
+    stream.synchronize()
 
 
 async def _to_thread(t: torch.Tensor, blocking: bool) -> None:
@@ -69,7 +71,7 @@ def _waiter_thread() -> Iterator[Wait]:
 
 @contextlib.contextmanager
 def _ours(backend: str, wake: str) -> Iterator[Wait]:
-    backends._chosen().clear()  # a process normally chooses once
+    backends.choose_again()
     with mock.patch.dict(os.environ, AIOTENSOR_BACKEND=backend, AIOTENSOR_WAKE=wake):
         yield aiotensor.ready
 
@@ -79,13 +81,13 @@ def _plain(wait: Wait) -> Way:
 
 
 WAYS: dict[str, Way] = {
-    BLOCKING: _plain(_block),
+    BLOCKING: lambda: contextlib.nullcontext(partial(_synchronize, torch.cuda.current_stream())),
     "to_thread, default event": _plain(partial(_to_thread, blocking=False)),
     BASELINE: _plain(partial(_to_thread, blocking=True)),
     "query() and sleep(0)": _plain(partial(_poll, pause=0)),
     "query() and sleep(0.001)": _plain(partial(_poll, pause=0.001)),
     "Python waiter thread": _waiter_thread,
     OURS: partial(_ours, "cuda", "descriptor"),
-    "aiotensor, callback wake-up": partial(_ours, "cuda", "callback"),
-    "aiotensor, accelerator back end": partial(_ours, "accelerator", "descriptor"),
+    CALLBACK: partial(_ours, "cuda", "callback"),
+    PORTABLE: partial(_ours, "accelerator", "descriptor"),
 }

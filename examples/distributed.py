@@ -10,6 +10,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if torch imports it after the group is made, gloo may abort the exit
 from torch.utils.data import default_collate
 
 import aiotensor

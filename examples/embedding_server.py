@@ -1,27 +1,30 @@
 """Serves sentence embeddings at OpenAI's /v1/embeddings, in batches of like length."""
 
-import argparse
 import asyncio
 import base64
 import contextlib
-from collections.abc import AsyncIterator, Coroutine
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Literal
 
 import prometheus_client
 import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import JSONResponse
-from pydantic import BaseModel, TypeAdapter, ValidationError
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel, TypeAdapter, field_validator
 from transformers import AutoModel, AutoTokenizer
 
 import aiotensor
 
+if __package__ or TYPE_CHECKING:
+    from examples import web
+else:  # it is run as a script
+    import web
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256  # for one text: what the model was made for
-MAX_TEXTS = 256
-MAX_BODY = 1 << 20  # bytes
+MAX_CHARACTERS = 100 * MAX_TOKENS  # that are read of one text
+MAX_TEXTS = 2048
+MAX_BODY = 16 << 20  # bytes
 
 to_json = TypeAdapter(dict[str, Any]).dump_json  # far quicker at floats than the json module
 
@@ -50,18 +53,40 @@ class Embedder:
 
 def make_batcher(embedder: Embedder, max_queue: int = 1024) -> aiotensor.Batcher[list[int]]:
     return aiotensor.Batcher(
-        embedder, max_size=64, cost=len, max_cost=4096, max_queue=max_queue, split_on_error=True
+        embedder,
+        max_size=64,
+        cost=len,
+        max_cost=4096,
+        max_queue=max_queue,
+        split_on_error=True,
+        name="Embedder",
     )
 
 
 class Query(BaseModel):
     input: str | list[str]
     model: str = MODEL
-    encoding_format: Literal["float", "base64"] = "float"
+    encoding_format: Literal["float", "base64"] | None = None
     dimensions: Literal[384] | None = None
 
+    @field_validator("input", mode="before")
+    @classmethod
+    def refuse_tokens(cls, value: object) -> object:
+        if isinstance(value, list) and value and isinstance(value[0], (int, list)):
+            raise ValueError(
+                "send texts, since tokens are those of another model: in LangChain, pass "
+                "check_embedding_ctx_length=False"
+            )
+        return value
 
-def make_app(embedder: Embedder, batcher: aiotensor.Batcher[list[int]], timeout: float) -> FastAPI:
+
+def make_app(
+    embedder: Embedder,
+    batcher: aiotensor.Batcher[list[int]],
+    timeout: float,
+    truncate: bool = False,
+    hung_after: float = web.HUNG_AFTER,
+) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with aiotensor.counters.add_backend(aiotensor.counters.PrometheusBackend(registry)):
@@ -69,32 +94,25 @@ def make_app(embedder: Embedder, batcher: aiotensor.Batcher[list[int]], timeout:
                 yield
 
     app, registry = FastAPI(lifespan=lifespan), prometheus_client.CollectorRegistry()
-    app.add_exception_handler(HTTPException, error_response)
-
-    async def embed(texts: list[list[int]]) -> list[torch.Tensor]:
-        try:
-            async with asyncio.TaskGroup() as group:  # if one text fails, the rest are withdrawn
-                tasks = [group.create_task(batcher.submit(ids, timeout=timeout)) for ids in texts]
-        except ExceptionGroup as errors:
-            if errors.subgroup(aiotensor.OverloadedError):
-                raise HTTPException(503, "the server is overloaded", {"Retry-After": "1"}) from None
-            if errors.subgroup(TimeoutError):
-                raise HTTPException(504, f"no result within {timeout} s") from None
-            raise
-        return [task.result() for task in tasks]
+    web.add_error_handlers(app)
+    web.add_health_check(app, batcher.stats, embedder.device, hung_after)
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
-        query = await read_query(request)
-        texts = await tokenize(embedder, query)
-        vectors = await while_connected(request, embed(texts))
-        data = [
-            {"object": "embedding", "index": index, "embedding": encode(vector, query)}
-            for index, vector in enumerate(vectors)
-        ]
-        usage = dict.fromkeys(["prompt_tokens", "total_tokens"], sum(map(len, texts)))
-        body = {"object": "list", "data": data, "model": MODEL, "usage": usage}
-        return Response(to_json(body), media_type="application/json")
+        query = await web.read_json(request, Query, MAX_BODY)
+        web.require_model(query.model, MODEL)
+        strings = [query.input] if isinstance(query.input, str) else query.input
+        # A thread costs more than a small request does, but a large one would stall the loop.
+        is_small = len(strings) <= 32 and sum(map(len, strings)) < 4000
+        run: Callable[..., Awaitable[Any]] = call if is_small else asyncio.to_thread
+        texts = await run(tokenize, embedder, strings, truncate)
+        try:
+            embedding = batcher.submit_many(texts, timeout=timeout)
+            vectors = await web.while_connected(request, embedding)
+        except TimeoutError:
+            raise HTTPException(504, f"no result within {timeout} s") from None
+        body = await run(render, vectors, sum(map(len, texts)), query.encoding_format == "base64")
+        return Response(body, media_type="application/json")
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -104,75 +122,58 @@ def make_app(embedder: Embedder, batcher: aiotensor.Batcher[list[int]], timeout:
     return app
 
 
-async def read_query(request: Request) -> Query:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY:
-                raise HTTPException(413, f"the body is over {MAX_BODY} bytes")
-        query = Query.model_validate_json(body)
-    except ClientDisconnect:
-        raise HTTPException(499, "the client has gone") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise HTTPException(400, f"{(*first['loc'], 'body')[0]}: {first['msg']}") from None
-    if query.model not in (MODEL, MODEL.partition("/")[2]):
-        raise HTTPException(404, f"the only model here is {MODEL}")
-    return query
+async def call(fn: Callable[..., Any], /, *args: object) -> Any:
+    return fn(*args)
 
 
-async def tokenize(embedder: Embedder, query: Query) -> list[list[int]]:
-    strings = [query.input] if isinstance(query.input, str) else query.input
-    if not 0 < len(strings) <= MAX_TEXTS or not all(strings):
-        raise HTTPException(400, f"input: give 1 to {MAX_TEXTS} texts, none of them empty")
-    if sum(map(len, strings)) < 4000:
-        texts = embedder.tokenize(strings)
-    else:
-        texts = await asyncio.to_thread(embedder.tokenize, strings)
-    for index, ids in enumerate(texts):
-        if len(ids) > MAX_TOKENS:
-            raise HTTPException(
-                400, f"input {index} has {len(ids)} tokens: the most is {MAX_TOKENS}"
-            )
+def tokenize(embedder: Embedder, strings: list[str], truncate: bool) -> list[list[int]]:
+    if not 0 < len(strings) <= MAX_TEXTS:
+        raise HTTPException(400, f"input has {len(strings)} texts: give 1 to {MAX_TEXTS}")
+    texts = []
+    for index, string in enumerate(strings):
+        if not string:
+            raise HTTPException(400, f"input {index} is empty")
+        [ids] = embedder.tokenize([string[:MAX_CHARACTERS]])
+        if not truncate and len(string) > MAX_CHARACTERS:
+            raise too_long(index, f"{len(string)} characters: the most is {MAX_CHARACTERS}")
+        if not truncate and len(ids) > MAX_TOKENS:
+            raise too_long(index, f"{len(ids)} tokens: the most is {MAX_TOKENS}")
+        *words, separator = ids
+        texts.append([*words[: MAX_TOKENS - 1], separator])
     return texts
 
 
-async def while_connected(request: Request, work: Coroutine[Any, Any, Any]) -> Any:
-    """A server does not cancel a handler whose client has left, so this does."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise HTTPException(499, "the client has gone")
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
+def too_long(index: int, size: str) -> HTTPException:
+    return HTTPException(400, f"input {index} has {size}, unless the server has --truncate")
 
 
-def encode(vector: torch.Tensor, query: Query) -> list[float] | str:
-    if query.encoding_format == "float":
+def render(vectors: list[torch.Tensor], tokens: int, as_base64: bool) -> bytes:
+    data = [
+        {"object": "embedding", "index": index, "embedding": encode(vector, as_base64)}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = dict.fromkeys(["prompt_tokens", "total_tokens"], tokens)
+    return to_json({"object": "list", "data": data, "model": MODEL, "usage": usage})
+
+
+def encode(vector: torch.Tensor, as_base64: bool) -> list[float] | str:
+    if not as_base64:
         return vector.tolist()
     return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
 
 
-async def error_response(_: Request, error: Any) -> Response:
-    kind = "invalid_request_error" if error.status_code < 500 else "server_error"
-    body = {"error": {"message": error.detail, "type": kind, "param": None, "code": None}}
-    return JSONResponse(body, error.status_code, error.headers)
-
-
 def main() -> None:
-    present = torch.accelerator.current_accelerator(check_available=True)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--device", default=str(present or "cpu"))
+    parser = web.make_parser(__doc__)
     parser.add_argument("--timeout", type=float, default=30, help="seconds for a request")
+    parser.add_argument(
+        "--truncate",
+        action="store_true",
+        help=f"cut a text to {MAX_CHARACTERS} characters and {MAX_TOKENS} tokens, and accept it",
+    )
     options = parser.parse_args()
     embedder = Embedder(options.device)
-    app = make_app(embedder, make_batcher(embedder), options.timeout)
+    batcher = make_batcher(embedder)
+    app = make_app(embedder, batcher, options.timeout, options.truncate, options.hung_after)
     uvicorn.run(app, host=options.host, port=options.port)  # on uvloop, since it is installed
 
 

@@ -1,54 +1,145 @@
-"""Trains a small classifier on records from an async source, while the loop stays free."""
+"""Trains a small classifier, saves as it goes, and resumes after a kill to the very same weights.
+
+python examples/train.py --checkpoint run.pt
+torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train.py --checkpoint run.pt
+"""
 
 import argparse
-import asyncio
-from collections.abc import AsyncIterator
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+import torch.distributed as dist
+import torch.distributed.nn  # if torch imports it after the group is made, gloo may abort the exit
+from torch.utils.data import Dataset, default_collate
 
 import aiotensor
 
-Record = tuple[list[float], int]
+
+class Points(Dataset[tuple[torch.Tensor, int]]):
+    """Points, and whether each is inside a circle. A little noise stands for an augmentation."""
+
+    def __init__(self) -> None:
+        self.points = torch.randn(4000, 2, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        point = self.points[index]
+        return point + 0.01 * torch.randn(2), int(point.square().sum() < 1.4)
 
 
-async def fetch_records() -> AsyncIterator[Record]:
-    """Stands for a database cursor or a queue: points, and whether each is inside a circle."""
-    chance = torch.Generator().manual_seed(0)
-    for _ in range(40):
-        await asyncio.sleep(0.002)  # the next page arrives
-        for x, y in torch.randn(100, 2, generator=chance).tolist():
-            yield [x, y], int(x * x + y * y < 1.4)
+class Checkpoints:
+    """One file has the model and every rank's position, so a kill cannot leave them at odds."""
+
+    def __init__(self, path: Path | None, parts: dict[str, Any]) -> None:
+        self._path = path
+        self._parts = parts  # each has a `state_dict`
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def load(self) -> dict[str, Any] | None:
+        """Restores the parts, and returns this rank's position."""
+        if self._path is None or not self._path.exists():
+            return None
+        saved = torch.load(self._path)
+        for name, part in self._parts.items():
+            part.load_state_dict(saved[name])
+        # A rank that the saved job lacked takes the last one's, which the pipeline then refuses.
+        position: dict[str, Any] = saved["positions"][: self._rank + 1][-1]
+        return position
+
+    def save(self, position: dict[str, Any]) -> None:
+        """Takes a snapshot now, and writes it while the training goes on."""
+        if self._path is None:
+            return
+        positions = [position]
+        if dist.is_initialized():
+            positions *= dist.get_world_size()
+            dist.all_gather_object(positions, position)
+        if self._rank == 0:
+            self.finish()  # so that snapshots cannot pile up
+            state = {name: part.state_dict() for name, part in self._parts.items()}
+            snapshot = aiotensor.download({**state, "positions": positions}, copy=True)
+            self._writing = self._writer.submit(write, snapshot, self._path)
+
+    def finish(self) -> None:
+        """Waits for the last write, and raises its error."""
+        if self._writing is not None:
+            self._writing.result()
 
 
-def to_tensors(record: Record) -> tuple[torch.Tensor, int]:
-    return torch.tensor(record[0]), record[1]
+def write(snapshot: aiotensor.Fence[Any], path: Path) -> None:
+    partial = path.with_name(path.name + ".partial")
+    torch.save(snapshot.wait(), partial)
+    partial.replace(path)  # in one step, so that a kill leaves the old file or the new one
 
 
-async def train(device: str, epochs: int) -> None:
+def train(device: torch.device, epochs: int, checkpoint: Path | None, save_every: int) -> None:
+    dataset = Points()
+    loader = (
+        aiotensor.pipeline(range(len(dataset)))
+        .shuffle(seed=0)
+        .shard()
+        .map(dataset.__getitem__, concurrency=2, processes=True, seed=0)
+        .batch(64, collate=default_collate)
+        .to(device)
+    )
+    torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
-    optimizer = torch.optim.Adam(model.to(device).parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.to(device).parameters(), lr=0.03)
+    steps = max(1, epochs * len(loader))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    checkpoints = Checkpoints(checkpoint, parts)
+    state = checkpoints.load()
+    forward = torch.nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
 
-    def step(batch: list[torch.Tensor]) -> torch.Tensor:
-        points, labels = batch
-        loss = torch.nn.functional.cross_entropy(model(points), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
+    for epoch in range(state["epoch"] if state else 0, epochs):
+        losses = []
+        with loader.epoch(epoch, resume=state) as batches:
+            for points, labels in batches:
+                loss = torch.nn.functional.cross_entropy(forward(points), labels)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                schedule.step()
+                losses.append(loss.detach())
+                if schedule.last_epoch % save_every == 0:  # which counts steps
+                    checkpoints.save(batches.state_dict())
+        checkpoints.save(batches.state_dict())
+        if losses and (not dist.is_initialized() or dist.get_rank() == 0):
+            print(f"epoch {epoch + 1}: loss {torch.stack(losses).mean():.3f}", flush=True)
+    checkpoints.finish()
 
-    loader = aiotensor.pipeline(fetch_records).shuffle(500).map(to_tensors)
-    steps = loader.batch(64, collate=default_collate).to(device).run(step)
-    for epoch in range(1, epochs + 1):
-        async with steps as losses:
-            mean = torch.stack([loss async for loss in losses]).mean()
-        print(f"epoch {epoch}: loss {await aiotensor.item(mean):.3f}")
+
+def main() -> None:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default=str(present or "cpu"))
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--checkpoint", type=Path, help="the file to save to, and to resume from")
+    parser.add_argument("--save-every", type=int, default=20, metavar="STEPS")
+    options = parser.parse_args()
+    if options.save_every < 1:
+        parser.error("--save-every must be at least 1")
+    if options.checkpoint is not None:
+        options.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+    device = torch.device(options.device)
+    if "LOCAL_RANK" in os.environ:  # torchrun started us
+        if device.type == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(device, options.epochs, options.checkpoint, options.save_every)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    present = torch.accelerator.current_accelerator(check_available=True)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default=str(present or "cpu"))
-    parser.add_argument("--epochs", type=int, default=4)
-    options = parser.parse_args()
-    asyncio.run(train(options.device, options.epochs))
+    main()

@@ -3,8 +3,10 @@
 Each is forked from a server that has imported torch and nothing of ours, which saves two seconds.
 """
 
+import gc
 import importlib
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,7 +14,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-DEADLINE = 45  # seconds
+DEADLINE = 100  # seconds
+
+# Python 3.14's default would import torch anew in every worker, and take no lambda.
+multiprocessing.set_start_method("fork", force=True)
 
 
 class ForkServer:
@@ -45,8 +50,9 @@ class ForkServer:
 
 def _serve(out, err):
     """Returns a request in each child, and None in the server when it is done."""
-    for name in ("torch", "pytest", "anyio", "trio", "uvloop"):
+    for name in ("torch", "pytest", "anyio", "trio", "uvloop", "hypothesis"):
         importlib.import_module(name)
+    gc.freeze()  # or each child's exit would walk and free all that
     for line in sys.stdin:
         if pid := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
@@ -63,4 +69,8 @@ if __name__ == "__main__" and (request := _serve(*sys.argv[1:])):
     module, name, args, environment = request
     os.environ.clear()
     os.environ.update(environment)
-    getattr(importlib.import_module(module), name)(*args)
+    try:
+        getattr(importlib.import_module(module), name)(*args)
+    finally:
+        if sys.modules["torch"].distributed.is_initialized():
+            gc.unfreeze()  # gloo's threads crash the exit if their group is never freed

@@ -1,5 +1,10 @@
-"""Every async test runs on three loops, and every CUDA test on three routes to the loop."""
+"""An async test can run on three loops, and a CUDA test on three routes from device to loop.
 
+With `--all`, every test runs on every pair. Without it, the tests of waiting run on each loop and
+on each route, and the others run on asyncio and the native core.
+"""
+
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -7,6 +12,7 @@ from importlib.util import find_spec
 os.environ.update(PJRT_DEVICE="CPU", JAX_PLATFORMS="cpu", CUDA_MODULE_LOADING="EAGER")
 
 import anyio
+import hypothesis
 import pytest
 import torch
 
@@ -23,18 +29,36 @@ ROUTES = {
 }
 REQUIRABLE = ("cuda", "xla")
 
+# The same cases and no deadline on every machine, not only where Hypothesis detects a CI system.
+hypothesis.settings.load_profile("ci")
+
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run on every loop and every route")
     for kind in REQUIRABLE:
         parser.addoption(
             f"--require-{kind}", action="store_true", help=f"a {kind} test may not skip"
         )
 
 
+def is_in_the_short_run(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    unusual_loop = chosen.get("anyio_backend", "asyncio") != "asyncio"
+    unusual_route = chosen.get("route", "native") != "native"
+    if item.path.parent.name == "waiting":
+        return not (unusual_loop and unusual_route)
+    return not (unusual_loop or unusual_route)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if not is_in_the_short_run(i)])
+        items[:] = filter(is_in_the_short_run, items)
     devices = torch.cuda.device_count()
     for item in items:
+        if "child" in item.fixturenames and not is_in_the_short_run(item):
+            item.add_marker(pytest.mark.slow_repeat)
         needs = {mark.name for mark in item.iter_markers()}
         if "route" in item.fixturenames or needs & {"cuda", "simulated", "two_devices"}:
             item.add_marker(pytest.mark.cuda)
@@ -43,13 +67,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(not find_spec("torch_xla"), reason="no torch_xla"))
         if "simulated" in needs:
             item.add_marker(pytest.mark.skipif(not SIMULATED, reason="needs the simulator"))
+        if "gpu" in needs:
+            item.add_marker(pytest.mark.skipif(SIMULATED or not devices, reason="no real GPU"))
         if "two_devices" in needs:
             item.add_marker(pytest.mark.skipif(devices < 2, reason="needs two devices"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a test's `gc.collect()` need not walk the libraries
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    if item.path.name == "test_libraries.py" and "could not import" in str(report.longrepr):
+        return report  # it tries whichever of those libraries are installed
     for kind in REQUIRABLE:
         if (
             report.skipped
@@ -85,7 +117,9 @@ def route(request, monkeypatch):
     kind = os.environ["AIOTENSOR_BACKEND"]
     if kind not in _backends:
         _backends[kind] = backends._choose("cuda")
-    backends._chosen()[:] = [_backends[kind]]
+    if backends._chosen() != [_backends[kind]]:
+        backends.choose_again()
+        backends._chosen().append(_backends[kind])
     yield request.param
     for index in _backends[kind].devices_in_use():
         torch.cuda.synchronize(index)

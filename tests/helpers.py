@@ -10,6 +10,7 @@ import torch
 import uvloop
 
 import aiotensor
+from aiotensor._transfers.buffers import pool
 from aiotensor.backends.cuda import CudaBackend
 
 PATIENCE = 20  # seconds for something that must happen; only a failing test waits that long
@@ -65,6 +66,11 @@ async def turns(count=10):
 def spare_stream():
     """A stream that is in none of torch's pools, so no test can have gated it."""
     return CudaBackend()._new_stream(0)
+
+
+def pin_buffer(nbytes):
+    """Makes sure that a small transfer of this size finds a free buffer."""
+    eventually(lambda: pool().borrow(nbytes) is not None)
 
 
 def side_stream(purpose, index=0):

@@ -1,206 +1,295 @@
-"""The saved-tensor hooks: what moves, and when it comes back."""
+"""`offload` and its saved-tensor hooks, which decide what moves to the host and when it comes back.
+
+Autograd calls the *pack* hook when the forward pass saves a tensor, and keeps what that returns. It
+calls the *unpack* hook when backward needs the tensor again.
+
+1. `_pack` finds or makes an `OffloadedStorage` for the tensor's bytes, and lets go of the tensor.
+2. The download starts when a later op saves a tensor, or when the `with` block ends.
+3. `_unpack` uploads the bytes, unless they are on the device. It also *prefetches*: it starts the
+   uploads that backward is expected to need next.
+"""
 
 import dataclasses
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
 from typing import Self
 
 import torch
 
-from aiotensor import _torch, backends
-from aiotensor._errors import require_count
-from aiotensor._offload.parcel import Copy, Layout, Parcel
-from aiotensor._staging import can_stage, extent
+from aiotensor import backends
+from aiotensor._base import _torch
+from aiotensor._base.arguments import require_count
+from aiotensor._offload.backward_order import BackwardOrder, OpId, Position, current_op
+from aiotensor._offload.storage import Extent, Layout, OffloadedStorage, SideStreamCopy
+from aiotensor._transfers.layout import byte_range
+from aiotensor._trees.tensors import can_stage
 from aiotensor.backends._streams import default_stream
 
-_MAX_DOWNLOADING = 2  # blocks that wait for their download
-_ALIGNMENT = 512  # bytes; kernels are chosen by it, and so could round differently
+# How many downloads may keep their device memory before the compute stream waits for the oldest.
+_MAX_DOWNLOADING = 2
+# A tensor comes back at the same address modulo this many bytes. torch chooses kernels by
+# alignment, and another kernel could round differently.
+_ALIGNMENT = 512
 
 
 def offload(*, min_bytes: int = 1 << 20, prefetch: int = 2) -> "Offload":
-    """Inside its `with` block, tensors that are saved for backward move to the host.
+    """Returns a context manager in which tensors that are saved for backward move to the host.
 
-    Copies run beside the compute, and backward uploads `prefetch` tensors ahead. Parameters, their
-    views, and tensors of less than `min_bytes` stay. A saved tensor that is changed in place makes
-    backward raise, as it does without hooks.
+    The copies run beside the compute, and the host does not wait for them. Parameters and their
+    views stay on the device. A saved tensor that is changed in place makes backward raise, as it
+    does without hooks.
+
+    Args:
+        min_bytes: Smaller tensors stay on the device.
+        prefetch: How many tensors backward uploads ahead of need.
+
+    Raises:
+        TypeError: An argument is not a whole number.
+        ValueError: An argument is negative.
+
+    Example:
+        with aiotensor.offload(min_bytes=1 << 20, prefetch=2):
+            y = model(x.detach().requires_grad_())
+        y.backward(torch.ones_like(y))
     """
     return Offload(require_count(min_bytes, "min_bytes", 0), require_count(prefetch, "prefetch", 0))
 
 
 @dataclasses.dataclass
 class OffloadStats:
-    kept: int = 0  # saved tensors that stayed where they were
+    """What `Offload.stats` returns. A copy is counted when it starts.
+
+    Attributes:
+        kept: Saved tensors that stayed where they were.
+        downloads: Copies to the host. Tensors that share memory may share one.
+        downloaded_bytes: The total size of the downloads.
+        uploads: Copies back to the device. A tensor that is still there needs none.
+        uploaded_bytes: The total size of the uploads.
+        late_uploads: Uploads that started only when backward needed them.
+
+    Example:
+        with aiotensor.offload() as saved:
+            y = model(x)
+        stats = saved.stats()
+        print(f"{stats.downloaded_bytes} bytes moved, and {stats.kept} tensors stayed")
+    """
+
+    kept: int = 0
     downloads: int = 0
     downloaded_bytes: int = 0
     uploads: int = 0
     uploaded_bytes: int = 0
-    late_uploads: int = 0  # that started only when backward needed them
+    late_uploads: int = 0
 
 
-class _Saved:
-    """What autograd keeps. `alias` shares the tensor's version, and its memory if it stays."""
+class _SavedTensor:
+    """What autograd keeps in the place of a tensor."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.alias, self.version = tensor.detach(), _torch.version(tensor)
-        self.moved: tuple[Parcel, Layout, _Turn] | None = None
-        self.early: torch.UntypedStorage | None = None  # brought back ahead of need
+        # Shares the tensor's version counter. It shares its memory too, unless that is offloaded.
+        self.alias = tensor.detach()
+        self.version = _torch.version(tensor)
+        self.offloaded: _OffloadedTensor | None = None
+        self.prefetched: torch.UntypedStorage | None = None  # keeps a prefetch's memory alive
 
 
-class _Turn:
-    """A place in the order of backward, which does not keep the tensor alive."""
+@dataclasses.dataclass(slots=True)
+class _OffloadedTensor:
+    """Where a saved tensor's bytes are, how to view them, and when backward will need them."""
 
-    def __init__(self, saved: _Saved, after: "_Turn | None") -> None:
-        self.saved, self.next = weakref.ref(saved), after
-
-    def later(self) -> Iterator[_Saved]:
-        turn = self
-        while (following := turn.next) is not None:
-            if (saved := following.saved()) is None:
-                turn.next = following.next
-            else:
-                turn = following
-                yield saved
+    storage: OffloadedStorage
+    layout: Layout
+    position: Position[_SavedTensor]
 
 
 class Offload:
-    """What `offload` returns. Backward may run inside its block or after it."""
+    """The context manager that `offload` returns. Backward may run inside its block or after it.
+
+    Example:
+        saved = aiotensor.offload()
+        with saved:
+            y = model(x.detach().requires_grad_())
+        y.backward(torch.ones_like(y))
+    """
+
+    __module__ = "aiotensor"
 
     def __init__(self, min_bytes: int, prefetch: int) -> None:
-        self._min_bytes, self._prefetch = max(min_bytes, 1), prefetch
+        self._min_bytes = max(min_bytes, 1)  # an empty tensor has nothing to move
+        self._prefetch = prefetch
+        # Guards the fields below, and the `OffloadedStorage`s. The hooks run on several threads:
+        # the user's, the workers', and autograd's one for each device. The lock is re-entrant, so
+        # a finalizer that runs torch code in the middle of a hook cannot deadlock.
+        self._lock = threading.RLock()
         self._stats = OffloadStats()
-        self._lock = threading.RLock()  # autograd has a thread for each device
-        self._parcels = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Parcel]]()
-        self._unsent = weakref.WeakKeyDictionary[Parcel, tuple[int, int]]()
-        self._streams: set[torch.Stream] = set()  # torch does not say which one owns a block
-        self._downloading: deque[Copy] = deque()
-        self._early: list[weakref.ref[_Saved]] = []
-        self._first: _Turn | None = None
-        self._latest: tuple[tuple[int, int], _Turn] | None = None  # with its op
+        # These two are weak, so that an `OffloadedStorage` is freed with its last saved tensor.
+        self._by_storage = weakref.WeakKeyDictionary[
+            torch.UntypedStorage, weakref.WeakValueDictionary[Extent, OffloadedStorage]
+        ]()
+        self._to_download = weakref.WeakKeyDictionary[OffloadedStorage, OpId]()  # by which op
+        self._downloading: deque[SideStreamCopy] = deque()  # oldest first
+        # The streams that may have allocated an offloaded tensor. torch does not say which one did.
+        self._allocating_streams: set[torch.Stream] = set()
+        self._order = BackwardOrder[_SavedTensor]()
+        self._prefetched: list[weakref.ref[_SavedTensor]] = []
 
     def __enter__(self) -> Self:
         torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack).__enter__()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        # This pops the thread's innermost hooks, so it need not be the object that pushed them.
         torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack).__exit__()
         with self._lock:
-            self._send(None)
+            self._start_downloads(running_op=None)
 
     def stats(self) -> OffloadStats:
-        """What has moved so far."""
+        """Returns a snapshot of what has moved so far. Any thread may call this.
+
+        Example:
+            with aiotensor.offload() as saved:
+                y = model(x)
+            print(saved.stats().downloads)
+        """
+        # No lock: the counters only rise, so at worst a copy is counted a moment before its bytes.
         return dataclasses.replace(self._stats)
 
     def __repr__(self) -> str:
         return f"offload(min_bytes={self._min_bytes}, prefetch={self._prefetch})"
 
-    def _pack(self, tensor: torch.Tensor) -> _Saved:
-        saved = _Saved(tensor)
+    def _pack(self, tensor: torch.Tensor) -> _SavedTensor:
+        saved = _SavedTensor(tensor)
         with self._lock:
-            self._send(_current_op())
-            if (parcel := self._parcel_for(tensor)) is None:
+            self._start_downloads(running_op=current_op())
+            storage = self._storage_for(tensor)
+            if storage is None:
                 self._stats.kept += 1
-                if tensor.is_leaf:  # it can make no cycle, and its `data` may be swapped
+                # Backward must see it if a leaf's `data` is swapped, so we keep the leaf itself.
+                # Any other tensor could make a reference cycle through its `grad_fn`.
+                if tensor.is_leaf:
                     saved.alias = tensor
             else:
-                layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
-                saved.moved = parcel, layout, self._take_turn(saved)
-                saved.alias.data = saved.alias.new_empty(0)
+                layout = Layout(int(tensor.storage_offset()), tensor.shape, tensor.stride())
+                saved.offloaded = _OffloadedTensor(storage, layout, self._order.add(saved))
+                saved.alias.data = saved.alias.new_empty(0)  # lets go of the device's memory
         return saved
 
-    def _parcel_for(self, tensor: torch.Tensor) -> Parcel | None:
-        backend = None if tensor.is_cpu else backends.accelerator()
-        if backend is None or not (backend.claims(tensor) and _is_activation(tensor)):
+    def _storage_for(self, tensor: torch.Tensor) -> OffloadedStorage | None:
+        """Finds or makes what will hold the tensor's bytes. Returns None if the tensor stays."""
+        if tensor.is_cpu:
             return None
-        start, stop = extent(tensor)
-        if min(tensor.nbytes, stop - start) < self._min_bytes:
+        backend = backends.accelerator()
+        if backend is None or not backend.claims(tensor) or not _is_activation(tensor):
             return None
-        queue = backend.queue(_torch.current_stream(tensor.get_device()))
-        if queue is None or queue.lane.capturing():
+        start, stop = byte_range(tensor)
+        if min(tensor.nbytes, stop - start) < self._min_bytes:  # an expanded tensor spans less
             return None
-        storage, version = tensor.untyped_storage(), _torch.version(tensor)
-        known = self._parcels.setdefault(storage, weakref.WeakSet())
-        for parcel in known:
-            is_same = (parcel.version, parcel.owner) == (version, _torch.version_owner(tensor))
-            if is_same and parcel.start <= start and stop <= parcel.stop:
-                return parcel
-        if 2 * (stop - start) > storage.nbytes():  # so that its other views can share the copy
-            start, stop = 0, storage.nbytes()
-        known.add(parcel := Parcel(backend, tensor, start - start % _ALIGNMENT, stop))
-        self._unsent[parcel] = _current_op()
-        self._streams |= {parcel.stream, default_stream(parcel.stream)}
-        return parcel
+        fenced = backend.fenced(_torch.current_stream(tensor.get_device()))
+        if fenced is None or fenced.waiter.capturing():
+            return None
 
-    def _send(self, now: tuple[int, int] | None) -> None:
-        """Only once their op is launched: one such as rrelu fills a tensor after saving it."""
-        for parcel, op in list(self._unsent.items()):
-            if (now is None or (op[0] == now[0] and op != now)) and (download := parcel.send()):
-                del self._unsent[parcel]
-                self._stats.downloads += 1
-                self._stats.downloaded_bytes += parcel.stop - parcel.start
-                self._downloading.append(download)
-                if len(self._downloading) > _MAX_DOWNLOADING:
-                    self._downloading.popleft().release(self._streams)
+        device_storage = tensor.untyped_storage()
+        everything = Extent.of(tensor, 0, device_storage.nbytes())
+        extent = Extent.of(tensor, start - start % _ALIGNMENT, stop)
+        # Most of the storage has to move, so move it all, and its other views can share the copy.
+        if 2 * (stop - start) > device_storage.nbytes():
+            extent = everything
+        known = self._by_storage.setdefault(device_storage, weakref.WeakValueDictionary())
+        storage = known.get(everything) or known.get(extent)
+        if storage is not None:
+            return storage
 
-    def _take_turn(self, saved: _Saved) -> _Turn:
-        """Backward takes the ops in reverse, and the tensors of each op as they were saved."""
-        op = _current_op()
-        if self._latest is not None and self._latest[0] == op:
-            turn = self._latest[1].next = _Turn(saved, self._latest[1].next)
-        else:
-            while self._first is not None and self._first.saved() is None:
-                self._first = self._first.next
-            turn = self._first = _Turn(saved, self._first)
-        self._latest = op, turn
-        return turn
+        storage = known[extent] = OffloadedStorage(backend, tensor, extent)
+        self._to_download[storage] = current_op()
+        self._allocating_streams |= {storage.stream, default_stream(storage.stream)}
+        return storage
 
-    def _unpack(self, saved: _Saved) -> torch.Tensor:
-        if (version := _torch.version(saved.alias)) != saved.version:
-            shape = saved.alias.shape if saved.moved is None else saved.moved[1][1]
+    def _start_downloads(self, running_op: OpId | None) -> None:
+        """Starts the downloads of what earlier ops saved, or of everything if no op is running.
+
+        A download must be queued behind the op that saved the tensor, because an op such as rrelu
+        fills a tensor after saving it.
+        """
+        for storage, saving_op in list(self._to_download.items()):
+            if running_op is not None and not _was_launched(saving_op, running_op):
+                continue
+            download = storage.start_download()
+            if download is None:
+                continue
+            del self._to_download[storage]
+            self._stats.downloads += 1
+            self._stats.downloaded_bytes += storage.nbytes
+            self._downloading.append(download)
+            if len(self._downloading) > _MAX_DOWNLOADING:
+                oldest = self._downloading.popleft()
+                oldest.release_memory(self._allocating_streams)
+
+    def _unpack(self, saved: _SavedTensor) -> torch.Tensor:
+        offloaded = saved.offloaded
+        version = _torch.version(saved.alias)
+        if version != saved.version:  # autograd skips this check for a tensor that hooks saved
+            shape = saved.alias.shape if offloaded is None else offloaded.layout.shape
             raise RuntimeError(
                 "a tensor that backward needs has been modified by an inplace operation: the "
                 f"{saved.alias.dtype} tensor of shape {tuple(shape)} is at version {version}, and "
                 f"was saved at version {saved.version}"
             )
-        if saved.moved is None:
+        if offloaded is None:
             return saved.alias.detach()
-        parcel, layout, turn = saved.moved
         with self._lock:
-            storage = self._bring(parcel, late=True)
-            self._look_ahead(parcel, turn)
-            return parcel.view(storage, saved.alias, layout)
+            device_storage = self._ensure_on_device(offloaded.storage, needed_now=True)
+            self._prefetch_after(offloaded)
+            return offloaded.storage.view(device_storage, saved.alias, offloaded.layout)
 
-    def _look_ahead(self, current: Parcel, turn: _Turn) -> None:
-        parcels, coming = {current}, []
-        for saved in turn.later():
-            assert saved.moved is not None
-            parcels.add(saved.moved[0])
-            if len(parcels) > self._prefetch + 1:
+    def _prefetch_after(self, current: _OffloadedTensor) -> None:
+        """Uploads the next `prefetch` storages, and lets go of the earlier prefetches."""
+        wanted = {current.storage}
+        upcoming = []
+        for saved in current.position.later_items():
+            assert saved.offloaded is not None
+            wanted.add(saved.offloaded.storage)
+            if len(wanted) > self._prefetch + 1:
                 break
-            saved.early = self._bring(saved.moved[0], late=False)
-            coming.append(saved)
-        for earlier in self._early:
-            if (passed := earlier()) is not None and passed not in coming:
-                if passed.moved is not None and passed.moved[0] not in parcels:
-                    passed.moved[0].pass_over()
-                passed.early = None
-        self._early = list(map(weakref.ref, coming))
+            saved.prefetched = self._ensure_on_device(saved.offloaded.storage, needed_now=False)
+            upcoming.append(saved)
 
-    def _bring(self, parcel: Parcel, *, late: bool) -> torch.UntypedStorage:
-        storage, uploaded = parcel.bring()
-        self._stats.uploads += uploaded
-        self._stats.uploaded_bytes += uploaded * (parcel.stop - parcel.start)
-        self._stats.late_uploads += uploaded and late
-        return storage
+        for reference in self._prefetched:
+            earlier = reference()
+            if earlier is None or earlier in upcoming:
+                continue
+            if earlier.offloaded is not None and earlier.offloaded.storage not in wanted:
+                earlier.offloaded.storage.abandon_upload()
+            earlier.prefetched = None
+        self._prefetched = [weakref.ref(saved) for saved in upcoming]
+
+    def _ensure_on_device(
+        self, storage: OffloadedStorage, *, needed_now: bool
+    ) -> torch.UntypedStorage:
+        """Returns the device memory that has the bytes, or that an upload is bringing them to."""
+        device_storage = storage.on_device()
+        if device_storage is None:
+            device_storage = storage.start_upload()
+            self._stats.uploads += 1
+            self._stats.uploaded_bytes += storage.nbytes
+            if needed_now:
+                self._stats.late_uploads += 1
+        return device_storage
 
 
-def _current_op() -> tuple[int, int]:
-    return threading.get_ident(), _torch.autograd_sequence_number()
+def _was_launched(op: OpId, running_op: OpId) -> bool:
+    """Whether `op` is known to have been launched, because its thread has moved on to another."""
+    thread, number = op
+    running_thread, running_number = running_op
+    return thread == running_thread and number != running_number
 
 
 def _is_activation(tensor: torch.Tensor) -> bool:
-    """Whether it is plain bytes, and neither a parameter nor a view of one, which stay anyway."""
+    """Whether a tensor is plain bytes, and its memory could be freed by moving it.
+
+    The model keeps its parameters, and autograd keeps each leaf that needs a gradient. So moving
+    those, or views of them, would free nothing.
+    """
     base = _torch.base_of(tensor)
     if isinstance(base, torch.nn.Parameter) or (base.is_leaf and base.requires_grad):
         return False

@@ -2,13 +2,13 @@
 
 import sys
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
-from aiotensor._core import Shelf
-from aiotensor._markers import READY, Marker
+from aiotensor._base._core import ReorderBuffer
+from aiotensor._completion.completion import READY, Completion
 from aiotensor._pipeline.weight import HEAVY, Bases, weigh
 
-MISSING: Any = object()
+MISSING: Any = object()  # what `get` gives for an item that is not there
 
 MAX_CHUNK = 4096  # items
 _QUICK = 0.005  # seconds of the reader's work that a chunk may hold
@@ -31,50 +31,70 @@ class Channel:
     """
 
     def __init__(self, floor: int) -> None:
-        self._shelf = shelf = Shelf()
-        self.put, self.get, self.take = shelf.put, shelf.get, shelf.take
-        self._floor = floor
+        self._buffer = ReorderBuffer(floor)
+        # These run for every item, so they are the native methods themselves.
+        self.put = self._buffer.put
+        self.get = self._buffer.get
+        self.take = self._buffer.take
+        self.oldest = self._buffer.oldest
         self._endings: list[tuple[int, BaseException | None]] = []
         self._bases = Bases()
         self._aborted = False
-        self._resize(1)
+
+    @property
+    def chunk(self) -> int:
+        return self._buffer.chunk
 
     def is_full(self, item: object) -> bool:
         """For when `put(number, item)` returns True: whether the writer must wait for `room`."""
-        shelf = self._shelf
-        if (weight := weigh(item, self._bases)) > shelf.heaviest:
-            shelf.heaviest = weight
-            self._resize(min(self.chunk, HEAVY // weight))
-        return len(shelf) >= shelf.full
+        buffer = self._buffer
+        if (weight := weigh(item, self._bases)) > buffer.heaviest:
+            buffer.heaviest = weight
+            buffer.resize(min(buffer.chunk, HEAVY // weight))
+        return len(buffer) >= buffer.full
 
-    def arrival(self, number: int) -> Marker | None:
+    def arrival(self, number: int) -> Completion | None:
         """What to sleep on before trying `get` again, or None if that item will never come."""
-        latch = self._shelf.arrival(number)
+        latch = self._buffer.arrival(number)
         if number >= self.ending()[0]:
             return None
-        return READY if latch is None else Marker(latch=latch)
+        return READY if latch is None else Completion(latch=latch)
 
-    def room(self) -> Marker | None:
+    def room(self) -> Completion | None:
         """What to sleep on before asking again, or None if there is room."""
-        latch = self._shelf.room()
+        latch = self._buffer.room()
         if self._aborted:
-            self._shelf.clear()
+            self._buffer.clear()
         if self._aborted or self._endings:
             raise Stopped
-        return None if latch is None else Marker(latch=latch)
+        return None if latch is None else Completion(latch=latch)
+
+    def has_items(self) -> bool:
+        return len(self._buffer) > 0
+
+    def has_no_room(self) -> bool:
+        return len(self._buffer) >= self._buffer.low
+
+    def make_room_for(self, count: int, asked_by: Literal["writer", "reader"]) -> None:
+        """For a stage that moves items in groups: lets that many more wait, until its next call."""
+        self._buffer.make_room_for(count, asked_by == "reader")
 
     def adapt(self, chunk: int, waited: float) -> None:
-        """A writer slept for `waited` seconds while the chunk was `chunk`."""
-        if chunk == self.chunk:  # of the writers that wake together, only the first counts
-            fit, self._shelf.heaviest = HEAVY // (self._shelf.heaviest or HEAVY // chunk), 0
-            self._resize(min(2 * chunk, int(chunk * _QUICK / (waited + 1e-9)), fit, MAX_CHUNK))
+        """Resizes the chunk, after a writer slept for `waited` seconds while it was `chunk`."""
+        if chunk != self.chunk:  # of the writers that wake together, only the first counts
+            return
+        heaviest = self._buffer.heaviest or HEAVY // chunk
+        self._buffer.heaviest = 0
+        by_memory = HEAVY // heaviest
+        by_time = int(chunk * _QUICK / (waited + 1e-9))
+        self._buffer.resize(min(2 * chunk, by_time, by_memory, MAX_CHUNK))
 
     def close(self, number: int, error: BaseException | None = None) -> None:
         """No item from `number` on will be read. The lowest number wins."""
         self._endings.append((number, error))
         if self._aborted:
             self._endings.clear()
-        self._stop_writers()
+        self._buffer.stop_writers()
 
     def ending(self) -> tuple[int, BaseException | None]:
         """The number after the last item, and the error that comes in its place."""
@@ -84,22 +104,12 @@ class Channel:
         return ending
 
     def carries(self, error: BaseException) -> bool:
+        """Whether `error` came from an earlier stage through this channel."""
         return any(error is own for _, own in self._endings)
 
     def abort(self) -> None:
         """Drops the items, and raises `Stopped` on both sides."""
         self._aborted = True
-        self._shelf.clear()
+        self._buffer.clear()
         self._endings.clear()
-        self._stop_writers()
-
-    def _stop_writers(self) -> None:
-        self._shelf.full = 0
-        self._shelf.wake_all()
-
-    def _resize(self, chunk: int) -> None:
-        self.chunk = chunk = max(chunk, 1)
-        self._shelf.low = self._floor + (chunk - 1) // 2
-        self._shelf.full = self._floor + chunk - 1
-        if self._aborted or self._endings:
-            self._shelf.full = 0
+        self._buffer.stop_writers()

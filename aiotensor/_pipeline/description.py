@@ -1,34 +1,45 @@
-"""`pipeline`, and the description that it returns."""
+"""`pipeline`, and the description that it returns. Each method checks and adds one stage."""
 
 import dataclasses
+import importlib
 import inspect
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import Executor
-from functools import partial
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, Generic, Literal, NoReturn, TypeVar, overload
 
-import anyio
 import torch
 
-from aiotensor._errors import (
-    AsyncOnly,
+from aiotensor._base.arguments import (
     is_async,
-    name_of,
     require_count,
     require_function,
+    require_max_cost,
     require_plain_function,
     require_seconds,
 )
-from aiotensor._loops import exit_may_wait
-from aiotensor._pipeline import devices, stages
-from aiotensor._pipeline.mapping import Mapper, OnError
-from aiotensor._pipeline.port import Port
+from aiotensor._completion.loops import running_on
+from aiotensor._pipeline import stages
+from aiotensor._pipeline.open_runs import OpenRuns, owner_of
+from aiotensor._pipeline.planning import plan
+from aiotensor._pipeline.private_loop import PrivateLoop
+from aiotensor._pipeline.ranks import with_ranks
 from aiotensor._pipeline.running import Items
-from aiotensor._pipeline.source import Source
-from aiotensor._pipeline.stages import Post, Stage
-from aiotensor._transfer import check_device
+from aiotensor._pipeline.saved_state import SavedState, read_state
+from aiotensor._pipeline.source import describe_source
+from aiotensor._pipeline.stages import OnError, Stage
+from aiotensor._reporting import hooks
+from aiotensor._transfers.api import check_device
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -41,39 +52,57 @@ def pipeline(
     | torch.utils.data.Dataset[T]
     | Callable[[], Iterable[T] | AsyncIterable[T] | Awaitable[Iterable[T] | AsyncIterable[T]]],
 ) -> "Pipeline[T]":
-    """Describes a pipeline over `source`. Add stages, and run it with `async with` and `async for`.
+    """Describes a pipeline over `source`. Add stages, and run it with `async with` or `for`.
 
-    A sync source is read on a thread, and an async one on the loop. An iterator can be used once.
-    A function is called anew for each run.
+    Args:
+        source: An iterable or a dataset, which is read on a thread, or an async iterable, which is
+            read on the loop. An iterator can be used once. A function that makes any of these is
+            called anew for each run.
+
+    Raises:
+        TypeError: `source` is none of these, or is a string.
+
+    Example:
+        rows = [torch.ones(4), torch.zeros(4)]
+        loader = aiotensor.pipeline(rows).batch(2, collate=torch.stack).to(device)
+        async with loader as batches:
+            async for batch in batches:
+                y = model(batch)
     """
     if isinstance(source, Pipeline):
         raise TypeError("this is already a pipeline: add stages to it, as in `p.map(fn)`")
-    first = Source(source)
-    return Pipeline(first, (Stage("source", first.start, length=_same),))
+    return Pipeline((describe_source(source),))
 
 
-def _same(count: int) -> int:
-    return count
+class Pipeline(Generic[T_co]):
+    """What `pipeline` returns. Each method gives a new one, and each block is a new run.
 
+    Enter it with `async with` or `with`, or loop over it with `for`. `len` gives an epoch's number
+    of items, and raises `TypeError` where that is not certain.
 
-def _name(method: str, fn: object) -> str:
-    return f"{method}({name_of(fn)})"
+    A method raises `TypeError` or `ValueError` at once for a wrong argument. What a stage raises
+    while it runs reaches the consumer in the place of its item.
 
+    Example:
+        squares: aiotensor.Pipeline[int] = aiotensor.pipeline(range(8)).map(lambda n: n * n)
+    """
 
-def _generator(make: Callable[..., Any], *args: object) -> Callable[[Post], None]:
-    bound: Callable[[Port], Any] = partial(make, *args)
-    return lambda post: post.generate(bound)
+    __module__ = "aiotensor"
 
+    def __init__(
+        self, chain: tuple[Stage, ...], epoch: int | None = None, saved: SavedState | None = None
+    ) -> None:
+        self._stages = chain
+        self._epoch = epoch
+        self._saved = saved
+        self._async_runs = OpenRuns[Items[T_co]](is_async=True)
+        self._sync_runs = OpenRuns[PrivateLoop](is_async=False)
 
-class Pipeline(AsyncOnly, Generic[T_co]):
-    """What `pipeline` returns. Each method gives a new one, and each `async with` is a new run."""
-
-    def __init__(self, source: Source, steps: tuple[Stage, ...], uses_device: bool = False) -> None:
-        self._source, self._stages, self._uses_device = source, steps, uses_device
-        self._entries: list[tuple[object, int, Items[T_co]]] = []
-
-    def _then(self, stage: Stage, uses_device: bool = False) -> "Pipeline[Any]":
-        return Pipeline(self._source, (*self._stages, stage), self._uses_device or uses_device)
+    def _then(self, stage: Stage) -> "Pipeline[Any]":
+        if isinstance(self._stages[-1], stages.Lockstep):
+            raise ValueError(f"lockstep() must be the last stage: put {stage.name} before it")
+        stage = dataclasses.replace(stage, number=len(self._stages))
+        return Pipeline((*self._stages, stage), self._epoch, self._saved)
 
     @overload
     def map(
@@ -93,6 +122,8 @@ class Pipeline(AsyncOnly, Generic[T_co]):
         ordered: bool = True,
         on_error: OnError | None = None,
         executor: Executor | None = None,
+        processes: bool = False,
+        seed: int | None = None,
     ) -> "Pipeline[U]": ...
     def map(
         self,
@@ -102,12 +133,23 @@ class Pipeline(AsyncOnly, Generic[T_co]):
         ordered: bool = True,
         on_error: OnError | None = None,
         executor: Executor | None = None,
+        processes: bool = False,
+        seed: int | None = None,
     ) -> "Pipeline[Any]":
-        """`fn(item)` for `concurrency` items at once: on threads, or on the loop if it is async.
+        """Gives `fn(item)` for each item.
 
-        Unless `ordered`, results go on as they finish. With `on_error`, an item that raises is
-        skipped after `on_error(error, item)`. With `executor`, the calls run there, still
-        `concurrency` at a time.
+        Args:
+            fn: A plain function, which runs on threads, or an async one, which runs on the loop.
+            concurrency: How many items are mapped at once.
+            ordered: If false, results go on as they finish.
+            on_error: Called as `on_error(error, item)` for an item that raises, which is skipped.
+            executor: Where a plain `fn` runs, still `concurrency` at a time.
+            processes: Whether a plain `fn` runs in `concurrency` processes that the run owns.
+            seed: With `processes`, what the global generators are seeded from for each item.
+                Without it, each run draws one from torch.
+
+        Example:
+            texts = aiotensor.pipeline(range(8)).map(str, concurrency=4)
         """
         require_function(fn, "fn")
         concurrency = require_count(concurrency, "concurrency")
@@ -121,37 +163,68 @@ class Pipeline(AsyncOnly, Generic[T_co]):
             require_function(on_error, "on_error")
             if not is_async(fn):
                 require_plain_function(on_error, "on_error", "make it plain, as fn is")
-
-        def start(post: Post) -> None:
-            Mapper(post, fn, concurrency, ordered, on_error, executor)
-
-        repeatable = ordered or concurrency == 1
-        return self._then(Stage(_name("map", fn), start, max(2, concurrency), _same, repeatable))
+        if not isinstance(processes, bool):
+            raise TypeError("processes must be True or False: concurrency= says how many")
+        if processes:
+            require_plain_function(fn, "fn", "leave out processes=")
+            if executor is not None:
+                raise ValueError("processes=True starts its own workers: leave out executor=")
+        if seed is not None:
+            seed = require_count(seed, "seed", least=None)
+            if not processes:
+                raise ValueError("threads share their generators, so seed= needs processes=True")
+        prefetch = max(2, concurrency)
+        stage = stages.Map(
+            fn, concurrency, ordered, on_error, executor, processes, seed, prefetch=prefetch
+        )
+        return self._then(stage)
 
     def filter(self, fn: Callable[[T_co], object]) -> "Pipeline[T_co]":
-        """Keeps the items for which `fn`, sync or async, is true."""
-        require_function(fn, "fn")
-        start = _generator(stages.filtered, fn)
-        if is_async(fn):
-            start = partial(stages.piped, partial(stages.filtered_async, fn))
-        return self._then(Stage(_name("filter", fn), start))
+        """Keeps the items for which `fn` is true.
 
-    def shuffle(self, buffer: int, *, seed: int | None = None) -> "Pipeline[T_co]":
-        """Mixes items through a pool of `buffer`.
+        Args:
+            fn: A plain function, which runs on a thread, or an async one.
 
-        One `seed` gives one order, in every run. Without it, each run draws one from torch.
+        Example:
+            odd = aiotensor.pipeline(range(8)).filter(lambda n: n % 2)
         """
-        buffer = require_count(buffer, "buffer")
+        require_function(fn, "fn")
+        return self._then(stages.Filter(fn))
+
+    def shuffle(self, buffer: int | None = None, *, seed: int | None = None) -> "Pipeline[T_co]":
+        """Mixes the items.
+
+        Args:
+            buffer: How many items to hold in a pool. By default all are shuffled, and held too,
+                unless the stage before is a source that can be indexed.
+            seed: One seed gives one order for each epoch. Without it, each run draws one from
+                torch.
+
+        Example:
+            mixed = aiotensor.pipeline(range(100)).shuffle(seed=0)
+        """
+        buffer = None if buffer is None else require_count(buffer, "buffer")
         seed = None if seed is None else require_count(seed, "seed", least=None)
-        start = partial(stages.start_shuffle, buffer, seed)
-        return self._then(Stage(f"shuffle({buffer})", start, 2, _same, seed is not None))
+        return self._then(stages.Shuffle(buffer, seed))
 
     def pipe(self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], /) -> "Pipeline[U]":
-        """Runs the async generator `fn(items)` on the loop."""
+        """Runs an async generator over the items, on the loop.
+
+        Args:
+            fn: An `async def` that takes the items, and yields any number of its own.
+
+        Example:
+            async def twice(items):
+                async for item in items:
+                    yield item
+                    yield item
+
+            doubled = aiotensor.pipeline(range(8)).pipe(twice)
+        """
         require_function(fn, "fn")
         if inspect.isgeneratorfunction(fn) or is_async(fn):
             raise TypeError("pipe takes an async generator function: an `async def` that yields")
-        return self._then(Stage(_name("pipe", fn), partial(stages.piped, fn)))
+        return self._then(stages.Pipe(fn))
 
     @overload
     def batch(
@@ -161,6 +234,8 @@ class Pipeline(AsyncOnly, Generic[T_co]):
         collate: None = None,
         drop_last: bool = False,
         timeout: float | None = None,
+        cost: Callable[[T_co], float] | None = None,
+        max_cost: float | None = None,
     ) -> "Pipeline[list[T_co]]": ...
     @overload
     def batch(
@@ -170,6 +245,8 @@ class Pipeline(AsyncOnly, Generic[T_co]):
         collate: Callable[[list[T_co]], U],
         drop_last: bool = False,
         timeout: float | None = None,
+        cost: Callable[[T_co], float] | None = None,
+        max_cost: float | None = None,
     ) -> "Pipeline[U]": ...
     def batch(
         self,
@@ -178,11 +255,26 @@ class Pipeline(AsyncOnly, Generic[T_co]):
         collate: Callable[[list[T_co]], Any] | None = None,
         drop_last: bool = False,
         timeout: float | None = None,
+        cost: Callable[[T_co], float] | None = None,
+        max_cost: float | None = None,
     ) -> "Pipeline[Any]":
-        """Lists of `size` items, or `collate` of each, on a thread.
+        """Gathers the items into lists. The last may be short.
 
-        The last may be short, and `drop_last` drops it if so. With `timeout`, a short batch goes on
-        that many seconds after its first item.
+        Args:
+            size: The most items in a list.
+            collate: A plain function that turns each list into a batch, on a thread.
+            drop_last: Whether to drop a short last list.
+            timeout: Seconds after its first item at which a short list goes on.
+            cost: A plain function that gives an item's size, such as its tokens.
+            max_cost: The most for `len(batch) * max(costs)`. An item that costs more is an error.
+
+        Raises:
+            ValueError: Both `timeout` and `drop_last` are given.
+            TypeError: Only one of `cost` and `max_cost` is given.
+
+        Example:
+            rows = [torch.ones(4), torch.zeros(4)]
+            batches = aiotensor.pipeline(rows).batch(2, collate=torch.stack)
         """
         size = require_count(size, "size")
         if collate is not None:
@@ -191,16 +283,20 @@ class Pipeline(AsyncOnly, Generic[T_co]):
             timeout = require_seconds(timeout, "timeout")
             if drop_last:
                 raise ValueError("timeout= makes short batches and drop_last= drops them: pick one")
-
-        def length(count: int) -> int | None:
-            return (count if drop_last else count + size - 1) // size if timeout is None else None
-
-        start = _generator(stages.batched, size, collate, drop_last, timeout)
-        return self._then(Stage(f"batch({size})", start, 2, length, timeout is None))
+        if (cost is None) != (max_cost is None):
+            raise TypeError("pass both cost and max_cost, as in cost=len, max_cost=512, or neither")
+        if cost is not None:
+            require_plain_function(cost, "cost", "work it out in a map() before batch()")
+            max_cost = require_max_cost(max_cost)
+        return self._then(stages.Batch(size, collate, bool(drop_last), timeout, cost, max_cost))
 
     def unbatch(self) -> "Pipeline[Any]":
-        """A list's items, or the rows of a tensor, or of a tuple or mapping of tensors."""
-        return self._then(Stage("unbatch()", _generator(stages.unbatched)))
+        """Gives a list's items, or the rows of a tensor, or of a tuple or mapping of tensors.
+
+        Example:
+            rows = aiotensor.pipeline([torch.ones(4, 2)]).unbatch()
+        """
+        return self._then(stages.Unbatch())
 
     def shard(
         self,
@@ -209,9 +305,19 @@ class Pipeline(AsyncOnly, Generic[T_co]):
         *,
         uneven: Literal["drop", "pad", "keep"] = "drop",
     ) -> "Pipeline[T_co]":
-        """Every `world_size`-th item from `rank` on. The default is torch.distributed's, at entry.
+        """Keeps every `world_size`-th item, from `rank` on.
 
-        The last, incomplete round is dropped, padded with the first items, or kept.
+        Args:
+            rank: This process's number. By default it is torch.distributed's, at entry.
+            world_size: The number of processes. Give both or neither.
+            uneven: Whether an incomplete last round is dropped, padded with the first items, or
+                kept.
+
+        Raises:
+            ValueError: At entry, if an earlier stage orders the items by chance.
+
+        Example:
+            mine = aiotensor.pipeline(range(100)).shard(rank=0, world_size=2)
         """
         if uneven not in ("drop", "pad", "keep"):
             raise ValueError(f"uneven must be 'drop', 'pad' or 'keep', not {uneven!r}")
@@ -222,38 +328,113 @@ class Pipeline(AsyncOnly, Generic[T_co]):
             world_size = require_count(world_size, "world_size")
             if rank >= world_size:
                 raise ValueError(f"rank must be below world_size, {world_size}, not {rank}")
-        return self._then(Stage("shard()", partial(stages.start_shard, rank, world_size, uneven)))
+        return self._then(stages.Shard(rank or 0, world_size or 0, uneven))
+
+    def lockstep(self, group: "torch.distributed.ProcessGroup | None" = None) -> "Pipeline[T_co]":
+        """Ends every rank's items when the first rank's end. It must be the last stage.
+
+        A stage's error on one rank is raised at the same item on all. It drops the other ranks'
+        surplus, so it is not for evaluation. Without torch.distributed it changes nothing.
+
+        Args:
+            group: The ranks that go in step. By default it is all of them.
+
+        Example:
+            even = aiotensor.pipeline(range(100)).shard().filter(bool).lockstep()
+        """
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise TypeError(f"group must be a process group that has this rank, not {group!r}")
+        return self._then(stages.Lockstep(group))
 
     def to(self, device: torch.device | str | int) -> "Pipeline[T_co]":
-        """`to_device` of each item, ahead of need."""
+        """Gives `to_device(item, device)` for each item, ahead of need.
+
+        Args:
+            device: Where to move the items' tensors. It may be the CPU.
+
+        Raises:
+            ValueError: torch sees no such device.
+
+        Example:
+            uploaded = aiotensor.pipeline([x, x]).to(device)
+        """
         check_device(device)
-        stage = Stage(f"to({device})", partial(devices.start_moving, device), 2, _same)
-        return self._then(stage, uses_device=True)
+        return self._then(stages.To(device))
 
     def run(self, fn: Callable[[T_co], U]) -> "Pipeline[U]":
-        """`Worker.run` of each item, in the entering task's modes, with two calls in flight.
+        """Gives `fn(item)` as a worker would, in the entering task's modes, two at a time.
 
         Like every stage it runs ahead of the consumer, so it is no place for an optimizer's step.
+
+        Args:
+            fn: A plain function or a module.
+
+        Example:
+            outputs = aiotensor.pipeline([x, x]).to(device).run(model)
         """
         require_plain_function(fn, "fn", "use map()")
-        stage = Stage(_name("run", fn), partial(devices.start_running, fn), 2, _same)
-        return self._then(stage, uses_device=True)
+        return self._then(stages.Run(fn))
 
     def prefetch(self, n: int) -> "Pipeline[T_co]":
-        """Lets the stage before this keep at least `n` items ready."""
+        """Lets the stage before this run further ahead.
+
+        Args:
+            n: How many items it may keep ready, at the least.
+
+        Example:
+            ahead = aiotensor.pipeline(range(100)).map(str).prefetch(16)
+        """
         *earlier, last = self._stages
-        last = dataclasses.replace(last, floor=max(last.floor, require_count(n, "n")))
-        return Pipeline(self._source, (*earlier, last), self._uses_device)
+        prefetch = max(last.prefetch, require_count(n, "n"))
+        chain = (*earlier, dataclasses.replace(last, prefetch=prefetch))
+        return Pipeline(chain, self._epoch, self._saved)
 
     def progress(self, total: int | None = None) -> "Pipeline[T_co]":
-        """A tqdm bar of the items that pass here. It works out `total` where it can."""
+        """Shows a tqdm bar of the items that pass here.
+
+        Args:
+            total: How many to expect. By default it is worked out, where that can be done.
+
+        Raises:
+            ImportError: tqdm is not installed.
+
+        Example:
+            counted = aiotensor.pipeline(range(100)).progress()
+        """
         total = None if total is None else require_count(total, "total", least=0)
         try:
-            from tqdm import tqdm
+            importlib.import_module("tqdm")
         except ImportError as error:
             raise ImportError("progress() needs tqdm: pip install 'aiotensor[progress]'") from error
-        start = partial(stages.start_progress, tqdm, total)
-        return self._then(Stage("progress()", start, 2, _same))
+        return self._then(stages.Progress(total))
+
+    def epoch(self, n: int, *, resume: Mapping[str, Any] | None = None) -> "Pipeline[T_co]":
+        """The same stages with the seeds of epoch `n`. Entering it calls the source's `set_epoch`.
+
+        Args:
+            n: The epoch's number. Epoch 0 has the seeds of the plain pipeline.
+            resume: What `Items.state_dict` gave. The run then has only the items that were still to
+                come. A state from an earlier epoch is ignored.
+
+        Raises:
+            ValueError: The state is damaged, or from a later epoch. At entry, or in the place of
+                the first item: it is from another job, or this one cannot be resumed.
+
+        Example:
+            loader = aiotensor.pipeline(range(100)).shuffle(seed=0).batch(10)
+            async with loader.epoch(3) as batches:
+                await anext(batches)
+                state = batches.state_dict()
+            the_rest = loader.epoch(3, resume=state)
+        """
+        n = require_count(n, "n", least=0)
+        return Pipeline(self._stages, n, None if resume is None else read_state(resume, n))
+
+    def __len__(self) -> int:
+        return stages.length_of(with_ranks(self._stages))
+
+    def __bool__(self) -> Literal[True]:
+        return True
 
     def __repr__(self) -> str:
         return f"<pipeline: {', '.join(stage.name for stage in self._stages)}>"
@@ -261,38 +442,51 @@ class Pipeline(AsyncOnly, Generic[T_co]):
     def __aiter__(self) -> NoReturn:
         raise TypeError("enter the pipeline first: `async with p as items: async for x in items:`")
 
-    def __iter__(self) -> NoReturn:
-        self.__aiter__()
-
-    # Python does not tell `__aexit__` which entry it ends, and one description may have many runs
-    # open. Their owner does, even when another task closes it. Failing that, the task does.
-
     def __aenter__(self) -> Coroutine[Any, Any, Items[T_co]]:
-        return self._enter(_owner(sys._getframe(1)))
+        return self._enter_async(owner_of(sys._getframe(1)))
 
-    def __aexit__(self, kind: object, error: object, traceback: object) -> Awaitable[None]:
-        owner, entries = _owner(frame := sys._getframe(1)), self._entries[::-1]
-        own = [entry for entry in entries if entry[0] is owner]
-        own = own or [entry for entry in entries if entry[1] == anyio.get_current_task().id]
-        if not own and len(entries) != 1:
-            raise RuntimeError(
-                f"cannot tell which of this pipeline's {len(entries)} runs to leave: use `async "
-                "with`, or an AsyncExitStack"
-            )
-        self._entries.remove(entry := (own or entries)[0])
-        return entry[2]._close(kind, may_wait=exit_may_wait(kind, frame))
+    def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Coroutine[Any, Any, None]:
+        return self._async_runs.pop(owner_of(sys._getframe(1)))._close(exc_type, traceback)
 
-    async def _enter(self, owner: object) -> Items[T_co]:
-        task = anyio.get_current_task().id
-        items: Items[T_co] = Items(self._stages, self._source.length, self._uses_device)
-        await items._start()
-        self._entries.append((owner, task, items))
+    def __enter__(self) -> Items[T_co]:
+        caller = sys._getframe(1)
+        items, loop = self._enter_sync(caller)
+        self._sync_runs.add(owner_of(caller), loop)
         return items
 
+    def __exit__(self, exc_type: type[BaseException] | None, *_: object) -> None:
+        self._sync_runs.pop(owner_of(sys._getframe(1))).leave(exc_type)
 
-def _owner(frame: FrameType) -> object:
-    """The frame of an `async with`, or the exit stack or context manager that acts for one."""
-    if frame.f_code.co_name in ("enter_async_context", "__aenter__", "__aexit__"):
-        owner = frame.f_locals.get("self", frame)
-        return getattr(owner, "_exit_callbacks", owner)  # which `pop_all` gives to a new stack
-    return frame
+    def __iter__(self) -> Iterator[T_co]:
+        items, loop = self._enter_sync(sys._getframe(1))
+        try:
+            yield from items
+        except BaseException as error:  # GeneratorExit too, for a loop that was abandoned
+            loop.leave(type(error))
+            raise
+        loop.leave(None)
+
+    async def _enter_async(self, owner: object) -> Items[T_co]:
+        items: Items[T_co] = Items(plan(self._stages, self._epoch, self._saved), loop=None)
+        await items._start()
+        self._async_runs.add(owner, items)
+        return items
+
+    def _enter_sync(self, caller: FrameType) -> tuple[Items[T_co], PrivateLoop]:
+        if running_on():
+            for stage in self._stages:
+                if stage.needs_a_loop:
+                    raise RuntimeError(
+                        f"stage {stage.number}, {stage.name}, is async, and `for` or `with` would "
+                        "block this thread's running loop: use `async with` and `async for`"
+                    )
+            hooks.report_blocking(caller, "pipeline")
+        loop = PrivateLoop()
+        items: Items[T_co] = Items(plan(self._stages, self._epoch, self._saved), loop)
+        loop.enter(items._start, items._close, items._supervisor.stop)
+        return items, loop

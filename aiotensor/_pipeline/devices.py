@@ -8,81 +8,92 @@ from typing import Any
 import torch
 
 from aiotensor import backends
-from aiotensor._core import PENDING
-from aiotensor._dispatch import dispatcher, new_token
-from aiotensor._loops import drive, wait
-from aiotensor._markers import Marker
-from aiotensor._modes import Modes
-from aiotensor._nest import Nest
+from aiotensor._base._core import PENDING
+from aiotensor._completion.completion import Completion
+from aiotensor._completion.dispatch import dispatcher, new_token
 from aiotensor._pipeline.channel import Stopped
+from aiotensor._pipeline.fusing import UnstackedBatch
 from aiotensor._pipeline.mapping import Mapper
-from aiotensor._pipeline.port import Port
-from aiotensor._pipeline.stages import Post
-from aiotensor._transfer import check_device, to_device
-from aiotensor._worker import UserJob
+from aiotensor._pipeline.stage_run import StageRun
+from aiotensor._pipeline.stage_worker import StageWorker
+from aiotensor._pipeline.stages import Map, To
+from aiotensor._transfers.api import check_device
+from aiotensor._transfers.deferred import start_download
+from aiotensor._transfers.upload import Rows, start_upload
+from aiotensor._trees.nest import Nest
+from aiotensor._waiting.blocking import run_blocking
+from aiotensor._waiting.ready import wait
+from aiotensor._workers.supervisor import Supervisor
+from aiotensor._workers.user_call import UserCall
 
-IN_FLIGHT = 2
-
-
-def start_moving(device: torch.device | str | int, post: Post) -> None:
-    target = check_device(device)
-
-    def move(item: object) -> object:
-        # In a list, an item of plain data is passed over as it would be in any nest.
-        moved = drive(to_device([item], target))[0]
-        # The consumer may be on another stream, and `to_device` waits only for what it moves.
-        tensors = Nest([item]).tensors if target.type != "cpu" else []
-        if unmoved := [tensor for tensor in tensors if tensor.device == target]:
-            drive(wait(backends.place(unmoved), None))
-        return moved
-
-    Mapper(post, move, IN_FLIGHT)
+IN_FLIGHT = 2  # items, so that the device has the next one to work on
 
 
-def start_running(fn: Callable[[Any], Any], post: Post) -> None:
-    modes, crew = Modes(), post.crew
+def start_moving(stage: To, run: StageRun) -> None:
+    move = partial(_move, check_device(stage.device), stage.pinned_are_ready)
+    Mapper(Map(move, concurrency=IN_FLIGHT), move, run).start()
 
-    def finish(marker: Marker) -> None:
-        if not crew.block(marker):
-            raise Stopped
-        if (error := marker.error()) is not None:
-            raise error
 
-    def hand_on(port: Port, number: int, marker: Marker, result: object) -> None:
-        if crew.stopping:
-            return
-        if (error := marker.error()) is not None:
-            port.outbox.close(number, port.blame(error, number))
-        elif port.outbox.put(number, result):
-            port.outbox.is_full(result)  # to weigh it
+def _move(device: torch.device, pinned_are_ready: bool, item: object) -> object:
+    rows: Rows = {}
+    if isinstance(item, UnstackedBatch):
+        rows = item.rows
+        item = item.batch
+    nest = Nest([item])  # in a list, an item of plain data is passed over as in any nest
+    if device.type == "cpu":
+        return run_blocking(start_download(nest))[0]
+    [moved] = run_blocking(start_upload(nest, device, rows=rows, pinned_are_ready=pinned_are_ready))
+    # An upload does not wait for a tensor that is on the device already. We do, before we pass it
+    # on, because the consumer may be on another stream.
+    unmoved = [tensor for tensor in nest.tensors if tensor.device == device]
+    if unmoved:
+        run_blocking(wait(backends.place(unmoved), None))
+    return moved
 
-    def launch(port: Port, item: object) -> Marker:
-        job: UserJob[object] = UserJob(fn, (item,), None)
-        modes.select_streams()
-        finish(job.prepare())
-        try:
-            result = modes.run(job.run)
-        except BaseException:
-            job.settle(None)  # keeps the input for whatever was launched
-            raise
-        marker = job.settle(result)
-        # This thread may be waiting for the next item by the time that the result is ready.
-        deliver = partial(hand_on, port, port.items, marker, result)
-        if marker.latch.status == PENDING:
-            dispatcher().add(marker.latch, new_token(), deliver)
-        else:
-            deliver()
-        return Marker(latch=marker.latch)  # which does not keep the tensors
 
-    async def body(port: Port) -> None:
-        in_flight: deque[Marker] = deque()
-        for item in port.read():
-            if len(in_flight) == IN_FLIGHT:
-                crew.block(in_flight.popleft())
-                await port.room()  # which is where a failure stops it
-            in_flight.append(launch(port, item))
-            port.items += 1
-            del item
-            await port.room()
+def start_running(fn: Callable[[Any], object], run: StageRun) -> None:
+    run.start_worker(partial(_run_all, fn, run.supervisor), threaded=True)
 
-    post.spawn(body, threaded=True)
+
+async def _run_all(
+    fn: Callable[[Any], object], supervisor: Supervisor, worker: StageWorker
+) -> None:
+    in_flight: deque[Completion] = deque()
+    for item in worker.read():
+        if len(in_flight) == IN_FLIGHT:
+            supervisor.block(in_flight.popleft())
+            await worker.wait_for_room()  # which is where a failure stops it
+        in_flight.append(_launch(UserCall(fn, (item,)), supervisor, worker))
+        worker.items += 1
+        del item
+        await worker.wait_for_room()
+
+
+def _launch(call: UserCall[object], supervisor: Supervisor, worker: StageWorker) -> Completion:
+    """Returns what finishes when the call's result is ready."""
+    supervisor.modes.select_streams()
+    readable = call.prepare()
+    if not supervisor.block(readable):
+        raise Stopped
+    if (error := readable.error()) is not None:
+        raise error
+    outcome = call.execute(supervisor.modes)
+    done = outcome.done
+    # The dispatcher passes the result on, since by then this thread may be waiting for an item.
+    pass_on = partial(_pass_on, supervisor, worker, worker.items, done, outcome.unwrap())
+    if done.latch.status == PENDING:
+        dispatcher().add(done.latch, new_token(), pass_on)
+    else:
+        pass_on()
+    return Completion(latch=done.latch)  # which, unlike `done`, does not keep the tensors
+
+
+def _pass_on(
+    supervisor: Supervisor, worker: StageWorker, number: int, done: Completion, result: object
+) -> None:
+    if supervisor.stopping:
+        return
+    if (error := done.error()) is not None:
+        worker.outbox.close(number, worker.annotate(error, number))
+    elif worker.outbox.put(number, result):
+        worker.outbox.is_full(result)  # to weigh it

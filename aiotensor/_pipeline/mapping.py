@@ -9,99 +9,126 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from aiotensor._crew import Crew
-from aiotensor._errors import is_async, refuse_coroutine
-from aiotensor._markers import Marker
+from aiotensor._base.arguments import is_async, refuse_coroutine
+from aiotensor._completion.completion import Completion
 from aiotensor._pipeline.channel import MISSING, Stopped
-from aiotensor._pipeline.port import SKIPPED, Port
-from aiotensor._pipeline.stages import Post
-
-OnError = Callable[[Exception, Any], object]
+from aiotensor._pipeline.seeds import ItemSeeds
+from aiotensor._pipeline.stage_run import StageRun
+from aiotensor._pipeline.stage_worker import SKIPPED, StageWorker
+from aiotensor._pipeline.stages import Map
+from aiotensor._workers.supervisor import Supervisor
+from aiotensor._workers.user_call import is_exit_request
 
 
 class Mapper:
-    def __init__(
-        self,
-        post: Post,
-        fn: Callable[[Any], Any],
-        concurrency: int = 1,
-        ordered: bool = True,
-        on_error: OnError | None = None,
-        executor: Executor | None = None,
-    ) -> None:
-        self._crew, self._on_error = post.crew, on_error
-        self._fn = fn if executor is None else partial(_submit, post.crew, executor, fn)
+    """The workers share three counters, and need no lock because `next` on each is atomic.
+
+    A worker draws a ticket, which is the number of the item that it will map. An ordered result
+    goes out under that number. An unordered one gets the next number as it finishes.
+    """
+
+    def __init__(self, stage: Map, fn: Callable[..., Any], run: StageRun) -> None:
+        """`fn` takes an item. With an executor, it takes the item's position too."""
+        self._stage = stage
+        self._run = run
+        self._supervisor = run.supervisor
+        self._fn = fn
         self._tickets = itertools.count()
-        self._finishes = None if ordered else itertools.count()
-        self._leaving = itertools.count(concurrency - 1, -1)
-        for _ in range(concurrency):
-            post.spawn(self._work, threaded=not is_async(fn), closes=False)
+        self._finishes = None if stage.ordered else itertools.count()
+        self._workers_left = itertools.count(stage.concurrency - 1, -1)
 
-    async def _work(self, port: Port) -> None:
-        with contextlib.nullcontext() if port.threaded else self._crew.interruptible():
-            if self._crew.stopping:
+    def start(self) -> None:
+        for _ in range(self._stage.concurrency):
+            self._run.start_worker(self._work, threaded=not is_async(self._stage.fn), closes=False)
+
+    async def _work(self, worker: StageWorker) -> None:
+        with contextlib.nullcontext() if worker.threaded else self._supervisor.interruptible():
+            if self._supervisor.stopping:
                 return
-            await self._map(port)
+            await self._map(worker)
+        end, error = worker.inbox.ending()
         if self._finishes is None:
-            port.outbox.close(*port.inbox.ending())
-        elif next(self._leaving) == 0:
-            port.outbox.close(next(self._finishes), port.inbox.ending()[1])
+            worker.outbox.close(end, error)
+        elif next(self._workers_left) == 0:
+            worker.outbox.close(next(self._finishes), error)
 
-    async def _map(self, port: Port) -> None:
-        """Returns at the end of the inbox.
+    async def _map(self, worker: StageWorker) -> None:
+        """Returns at the end of the inbox. It runs for every item, so it looks its names up once.
 
         A ticket is drawn only when there is room, and is then seen through. So the item that the
         next stage needs is never the one that waits for room.
         """
-        fn, get, put = self._fn, port.inbox.get, port.outbox.put
-        finishes, threaded, is_full = self._finishes, port.threaded, port.outbox.is_full
+        fn, on_error, finishes = self._fn, self._stage.on_error, self._finishes
+        get, put, is_full = worker.inbox.get, worker.outbox.put, worker.outbox.is_full
+        threaded = worker.threaded
+        is_direct = threaded and self._stage.executor is None
         for ticket in self._tickets:
             while (item := get(ticket, MISSING)) is MISSING:
-                if not await port.arrival(ticket):
+                if not await worker.wait_for_item(ticket):
                     return
             try:
                 if item is not SKIPPED:
                     try:
-                        item = fn(item) if threaded else await fn(item)
+                        if is_direct:
+                            item = fn(item)
+                        else:
+                            item = fn(item, ticket) if threaded else await fn(item)
                     except Exception as error:
-                        if self._on_error is None or isinstance(error, BrokenExecutor):
+                        if on_error is None or isinstance(error, BrokenExecutor):
                             raise
-                        item = await _skip(self._on_error(error, item), threaded)
+                        item = await _skip(on_error(error, item), threaded)
                     else:
                         if type(item) is CoroutineType and threaded:
                             refuse_coroutine(item, "map's function")
-                        port.items += 1
+                        worker.items += 1
             except BaseException as error:
-                if not self._crew.stopping:
-                    number = ticket if finishes is None else next(finishes)
-                    port.outbox.close(number, port.blame(error, ticket))
-                elif not threaded and isinstance(error, Exception):
-                    self._crew.report(port.blame(error, ticket))  # from its clean-up
+                if not threaded and is_exit_request(error):
+                    raise
+                self._fail(worker, ticket, error)
                 raise Stopped from None
             full = put(ticket if finishes is None else next(finishes), item) and is_full(item)
             del item
             if full:
-                await port.room()
+                await worker.wait_for_room()
             if not threaded:
-                await port.pace()
+                await worker.yield_if_due()
+
+    def _fail(self, worker: StageWorker, ticket: int, error: BaseException) -> None:
+        position = self._stage.first + ticket
+        if not self._supervisor.stopping:
+            number = ticket if self._finishes is None else next(self._finishes)
+            worker.outbox.close(number, worker.annotate(error, position))
+        elif not worker.threaded and isinstance(error, Exception):
+            self._supervisor.report(worker.annotate(error, position))  # from its clean-up
 
 
-async def _skip(outcome: object, threaded: bool) -> object:
+async def _skip(handled: object, threaded: bool) -> object:
+    """Takes what `on_error` returned, which is a coroutine if that is async."""
     if threaded:
-        refuse_coroutine(outcome, "on_error")
-    elif inspect.isawaitable(outcome):
-        await outcome
+        refuse_coroutine(handled, "on_error")
+    elif inspect.isawaitable(handled):
+        await handled
     return SKIPPED
 
 
-def _submit(crew: Crew, executor: Executor, fn: Callable[[Any], Any], item: object) -> Any:
+def call_in_executor(
+    supervisor: Supervisor,
+    executor: Executor,
+    fn: Callable[[Any], object],
+    seeds: ItemSeeds | None,
+    item: object,
+    position: int,
+) -> object:
     try:
-        future = executor.submit(fn, item)
+        if seeds is None:
+            future = executor.submit(fn, item)
+        else:
+            future = executor.submit(partial(seeds.call, fn, position), item)
     except RuntimeError as error:  # it was shut down, which is no fault of this item
         raise BrokenExecutor(str(error)) from error
-    done = Marker()
+    done = Completion()
     future.add_done_callback(lambda _: done.finish())
-    if not crew.block(done) and future.cancel():
+    if not supervisor.block(done) and future.cancel():
         raise Stopped
     if future.cancelled():
         raise BrokenExecutor("the executor dropped the call, as it does when it is shut down")

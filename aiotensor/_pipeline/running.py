@@ -1,116 +1,197 @@
-"""One run of a pipeline: what `async with` gives."""
+"""`Items`: one run of a pipeline, which is what `with` and `async with` give."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
+
+import torch
 
 from aiotensor import backends
-from aiotensor._crew import Crew
-from aiotensor._errors import ClosedError
-from aiotensor._pipeline.channel import Channel, Stopped
-from aiotensor._pipeline.port import Port
-from aiotensor._pipeline.stages import Post, Stage
+from aiotensor._base.process import this_process
+from aiotensor._completion.completion import READY
+from aiotensor._pipeline.channel import MISSING, Channel, Stopped
+from aiotensor._pipeline.cursor import Cursor
+from aiotensor._pipeline.planning import Plan
+from aiotensor._pipeline.private_loop import PrivateLoop
+from aiotensor._pipeline.stage_run import StageRun
+from aiotensor._pipeline.stage_worker import StageWorker
+from aiotensor._pipeline.stages import Map, Run, To
+from aiotensor._pipeline.starting import start_stage
 from aiotensor._pipeline.stats import PipelineStats, StageStats
-from aiotensor._process import inherited, this_process
-from aiotensor._tracing.registry import register_group
-from aiotensor.backends._streams import hand_over_nest
+from aiotensor._reporting.registry import register_group
+from aiotensor._waiting.ready import wait
+from aiotensor._workers.block import Block
+from aiotensor._workers.modes import Modes
+from aiotensor._workers.supervisor import Supervisor
+from aiotensor.backends._streams import record_stream_in_nest
 
 T_co = TypeVar("T_co", covariant=True)
-Length = Callable[[], int | None]
 
 
-class Items(Generic[T_co]):
-    """What entering a pipeline gives, for `async for`. Several tasks may share them."""
+class Items(Block, Generic[T_co]):
+    """What entering a pipeline gives. Read it with `for` after `with`, or else with `async for`.
 
-    def __init__(self, stages: Sequence[Stage], length: Length, uses_device: bool) -> None:
-        channels = [Channel(0), *(Channel(stage.floor) for stage in stages)]
-        self._crew = Crew("pipeline", on_stop=partial(_abort, channels))
-        self._process = this_process()
-        self._stages, self._posts = stages, []
-        repeatable = True
+    Several threads or tasks may share it.
+
+    Raises:
+        Exception: Whatever a stage raised, in the place of its item. The items then end.
+        ClosedError: It is read after its block.
+
+    Example:
+        async with aiotensor.pipeline(range(8)).batch(4) as batches:
+            async for batch in batches:
+                print(batch)
+    """
+
+    __module__ = "aiotensor"
+    _KIND = "pipeline"
+    _USAGE = "async with pipeline(source) as items:"
+
+    def __init__(self, plan: Plan, loop: PrivateLoop | None) -> None:
+        """A sync block has a private `loop`."""
+        super().__init__()
+        self._stages = stages = plan.stages
+        # Stage i reads channel i and writes the next. The source never reads the first.
+        channels = [Channel(0), *(Channel(stage.prefetch) for stage in stages)]
+        self._supervisor = Supervisor("pipeline", Modes(), on_stop=partial(_abort_all, channels))
+        self._runs: list[StageRun] = []
         for i, stage in enumerate(stages):
-            name = f"stage {i}, {stage.name}"
-            inbox, outbox = channels[i : i + 2]
-            self._posts.append(Post(name, self._crew, inbox, outbox, length, repeatable))
-            length = partial(_length_after, stage, length)
-            repeatable &= stage.repeatable
-        self._port = Port("consumer", channels[-1], channels[0], threaded=False)
-        self._counters = register_group("pipeline", dict(self._readers()))
-        self._uses_device = uses_device
-        self._streams = backends.current_streams() if uses_device else []
+            name = f"stage {stage.number}, {stage.name}"
+            inbox, outbox = channels[i], channels[i + 1]
+            self._runs.append(StageRun(name, stages[:i], self._supervisor, inbox, outbox))
+        self._consumer = StageWorker("consumer", channels[-1], channels[0], threaded=bool(loop))
+        self._cursor = Cursor(plan, partial(getattr, self._consumer, "items"))
+        self._loop = loop
+        self._counters = register_group("pipeline", self._counter_readers())
+        self._uses_device = any(isinstance(stage, (To, Run)) for stage in stages)
+        self._streams = backends.current_streams() if self._uses_device else []
 
     async def _start(self) -> None:
-        self._port.switch("busy")
+        self._open()
+        if self._loop is not None:
+            self._supervisor.modes.select_streams()  # this is the private loop's thread
+        self._consumer.switch("busy")
         try:
             # From the end, so that each new thread finds nothing to do and leaves us the GIL, and
             # so that a stage that refuses to start leaves the source untouched.
-            for stage, post in zip(reversed(self._stages), reversed(self._posts), strict=True):
-                stage.start(post)
+            pairs = list(zip(self._stages, self._runs, strict=True))[::-1]
+            # But forks come first, since a child would inherit any lock that a running stage holds.
+            pairs.sort(key=lambda pair: not (isinstance(pair[0], Map) and pair[0].processes))
+            for stage, run in pairs:
+                if self._supervisor.stopping:
+                    break
+                start_stage(stage, run, self._cursor)
+                if run.started is not READY:
+                    await wait(run.started, None, on_threads=True)
         except BaseException as error:
-            await self._close(type(error), may_wait=True)
+            await self._close(type(error), error.__traceback__)
             raise
 
-    async def _close(self, exc_type: object, *, may_wait: bool) -> None:
-        self._port.switch("done")
+    def _stop_accepting(self) -> None:
+        self._consumer.switch("done")
         self._counters.cancel()
-        if self._process is this_process():
-            await self._crew.close(failing=exc_type is not None, may_wait=may_wait)
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError("read a pipeline's items with `async for`, not `for`")
+    async def _abort(self, *, failing: bool, may_wait: bool) -> None:
+        await self._supervisor.close(failing=failing, may_wait=may_wait)
+
+    def __iter__(self) -> Self:
+        if self._loop is None:
+            raise TypeError("after `async with`, read the items with `async for`, not `for`")
+        return self
+
+    def __next__(self) -> T_co:
+        if self._loop is None or self._process is not this_process():
+            iter(self)
+            self._require_open()
+        try:
+            item: T_co = self._consumer.next_item()
+        except Stopped:
+            pass
+        else:
+            if item is MISSING:
+                raise StopIteration
+            self._consumer.items += 1
+            if self._uses_device:
+                self._follow_the_consumer(item)
+            return item
+        assert self._loop is not None
+        self._loop.leave(None)  # which raises an async stage's exit request
+        raise self._closed_error()
 
     def __aiter__(self) -> Self:
+        if self._loop is not None:
+            raise TypeError("after `with`, read the items with `for`, not `async for`")
         return self
 
     async def __anext__(self) -> T_co:
-        if self._process is not this_process():
-            raise inherited("pipeline")
+        if self._loop is not None or self._process is not this_process():
+            aiter(self)
+            self._require_open()
         try:
-            item: T_co = await self._port.__anext__()
+            item: T_co = await self._consumer.__anext__()
         except Stopped:
-            raise ClosedError("this pipeline is closed: use it inside its `async with`") from None
-        self._port.items += 1
-        if self._uses_device:
-            self._follow_stream(item)
-        return item
+            pass
+        else:
+            self._consumer.items += 1
+            if self._uses_device:
+                self._follow_the_consumer(item)
+            return item
+        self._supervisor.raise_exit_request()
+        raise self._closed_error()
 
-    def __repr__(self) -> str:
-        state = "closed" if self._crew.stopping else "open"
-        return f"<items of a pipeline, {state}, {self._port.items:,} read>"
+    def state_dict(self) -> dict[str, Any]:
+        """The consumer's position, for `Pipeline.epoch` to resume at. It works after the block too.
 
-    def _follow_stream(self, item: object) -> None:
-        """The stages made the item safe for the stream that was current at entry, and no other."""
-        for stream in backends.current_streams():
-            if stream not in self._streams:
-                hand_over_nest(item, stream)
+        It is plain JSON data, but for what a source's own `state_dict` adds.
 
-    def _readers(self) -> Iterator[tuple[str, Callable[[], float]]]:
-        rows = [
-            (stage.name, post.ports) for stage, post in zip(self._stages, self._posts, strict=True)
-        ]
-        for index, (name, ports) in enumerate([*rows, ("consumer", [self._port])]):
-            for field in ("items", "busy", "starved", "blocked"):
-                yield f"{index}_{name.partition('(')[0]}.{field}", partial(_read, ports, field)
+        Example:
+            async with aiotensor.pipeline(range(8)).epoch(0) as items:
+                await anext(items)
+                state = items.state_dict()
+        """
+        return self._cursor.state().to_dict()
 
     def stats(self) -> PipelineStats:
-        """Each stage's items and times so far. It works after the block too."""
-        rows = [
-            StageStats.of(stage.name, list(post.ports))
-            for stage, post in zip(self._stages, self._posts, strict=True)
-        ]
-        return PipelineStats((*rows, StageStats.of("consumer", [self._port])))
+        """Each stage's items and times so far. It works after the block too.
+
+        Example:
+            async with aiotensor.pipeline(range(8)).map(str) as items:
+                texts = [text async for text in items]
+            print(items.stats())
+        """
+        rows = [StageStats.of(name, list(workers)) for name, workers in self._named_workers()]
+        return PipelineStats(tuple(rows))
+
+    def __repr__(self) -> str:
+        state = "closed" if self._supervisor.stopping else "open"
+        return f"<items of a pipeline, {state}, {self._consumer.items:,} read>"
+
+    def _follow_the_consumer(self, item: object) -> None:
+        self._supervisor.modes.num_threads = torch.get_num_threads()
+        # The stages made the item safe for the stream that was current at entry, and no other.
+        for stream in backends.current_streams():
+            if stream not in self._streams:
+                record_stream_in_nest(item, stream)
+
+    def _named_workers(self) -> list[tuple[str, list[StageWorker]]]:
+        pairs = zip(self._stages, self._runs, strict=True)
+        named = [(stage.name, run.workers) for stage, run in pairs]
+        return [*named, ("consumer", [self._consumer])]
+
+    def _counter_readers(self) -> dict[str, Callable[[], float]]:
+        readers: dict[str, Callable[[], float]] = {}
+        for index, (name, workers) in enumerate(self._named_workers()):
+            kind, _, _ = name.partition("(")
+            for field in ("items", "busy", "starved", "blocked"):
+                readers[f"{index}_{kind}.{field}"] = partial(_read, workers, field)
+        return readers
 
 
-def _length_after(stage: Stage, length: Length) -> int | None:
-    count = length()
-    return None if count is None else stage.length(count)
-
-
-def _read(ports: list[Port], field: str) -> float:
-    value: float = getattr(StageStats.of("", list(ports)), field)
+def _read(workers: list[StageWorker], field: str) -> float:
+    value: float = getattr(StageStats.of("", list(workers)), field)
     return value
 
 
-def _abort(channels: list[Channel]) -> None:
+def _abort_all(channels: list[Channel]) -> None:
     for channel in channels:
         channel.abort()

@@ -1,119 +1,139 @@
-"""The first stage."""
+"""The first stage, which reads the user's iterable, dataset or function."""
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from aiotensor import _torch
-from aiotensor._errors import is_async
-from aiotensor._loops import wait
-from aiotensor._markers import Marker
-from aiotensor._pipeline.port import Port
-from aiotensor._pipeline.stages import Post
+from aiotensor._base import _torch
+from aiotensor._completion.completion import Completion
+from aiotensor._pipeline.cursor import Cursor
+from aiotensor._pipeline.seeds import shuffled_indices
+from aiotensor._pipeline.source_kinds import is_in_memory, is_indexable, is_readable
+from aiotensor._pipeline.stage_run import StageRun
+from aiotensor._pipeline.stage_worker import StageWorker
+from aiotensor._pipeline.stages import Source
+from aiotensor._waiting.ready import wait
 
 
-class Source:
-    """Shared by every pipeline that is built on it, so that any of them can use it up."""
+def describe_source(value: object) -> Source:
+    """Raises TypeError if `value` cannot be a source."""
+    is_function = callable(value) and not is_readable(value)
+    return Source(value if is_function else _checked(value), is_function)
 
-    def __init__(self, source: Any) -> None:
-        self._is_function = callable(source) and not _is_iterable(source)
-        self._source = source if self._is_function else _checked(source)
-        self._unused = [True]
 
-    def length(self) -> int | None:
-        with contextlib.suppress(Exception):  # a dataset may not know
-            return None if self._is_function else len(self._source)
-        return None
+class SourceReader:
+    """Opens the source, and reads it on a thread or in a task, as it demands."""
 
-    def start(self, post: Post) -> None:
-        source = self._source
+    def __init__(self, stage: Source, run: StageRun, cursor: Cursor) -> None:
+        self._stage = stage
+        self._run = run
+        self._cursor = cursor
+        self._called = Completion()  # see `_call`
+        self._for_loop: list[object] = []
+
+    def start(self) -> None:
+        source = self._stage.value
         if isinstance(source, (Iterator, AsyncIterator)):
             _refuse_finished(source)
             try:
-                self._unused.pop()
+                self._stage.unused.pop()
             except IndexError:
                 raise _used_up(source) from None
-        if not self._is_function:
-            _spawn_reader(post, source)
-        elif is_async(source) or inspect.isasyncgenfunction(source):
-            post.spawn(partial(_open_on_loop, post, source), threaded=False, closes=False)
+        if not self._stage.is_function:
+            self._start_reading(source)
+        elif self._stage.needs_a_loop:
+            self._run.start_worker(partial(self._open, source), threaded=False, closes=False)
         else:
-            _Opener(post, source)
+            self._run.start_worker(self._call, threaded=True, closes=False)
+            self._run.start_worker(self._stand_by, threaded=False, closes=False)
 
+    def _start_reading(self, source: Any) -> None:
+        self._cursor.prepare(source)
+        if isinstance(source, AsyncIterable):
+            self._run.start_worker(partial(self._read_async, source), threaded=False)
+        else:
+            self._run.start_worker(partial(self._read, source), threaded=True)
 
-def _spawn_reader(post: Post, source: Any) -> None:
-    if isinstance(source, AsyncIterable):
-        post.spawn(lambda port: post.drain_async(port, source), threaded=False)
-    else:
-        post.spawn(partial(_read, post, source), threaded=True)
+    async def _open(self, make: Callable[[], Any], worker: StageWorker) -> None:
+        """Calls the source's function on the loop."""
+        supervisor = self._run.supervisor
+        with supervisor.interruptible():
+            source = make()
+            if inspect.isawaitable(source) and not is_readable(source):
+                if supervisor.stopping:
+                    if hasattr(source, "close"):  # a coroutine, which would warn if it were dropped
+                        source.close()
+                    return
+                source = await source
+        _refuse_finished(_checked(source))
+        self._start_reading(source)
+        self._run.workers.remove(worker)  # so that the stage's times are those of its reader
 
-
-async def _open_on_loop(post: Post, make: Callable[[], Any], port: Port) -> None:
-    with post.crew.interruptible():
-        source = make()
-        if inspect.isawaitable(source) and not _is_iterable(source):
-            if post.crew.stopping:
-                getattr(source, "close", tuple)()
-                return
-            source = await source
-    _refuse_finished(_checked(source))
-    post.ports.remove(port)
-    _spawn_reader(post, source)
-
-
-class _Opener:
-    """A plain function may block, so a thread calls it. A task stands by for an async result."""
-
-    def __init__(self, post: Post, make: Callable[[], Any]) -> None:
-        self._post, self._make = post, make
-        self._made = Marker()
-        self._for_loop: list[object] = []
-        post.spawn(self._call, threaded=True, closes=False)
-        post.spawn(self._stand_by, threaded=False, closes=False)
-
-    async def _call(self, port: Port) -> None:
+    async def _call(self, worker: StageWorker) -> None:
+        """A plain function may block, so a thread calls it. A task awaits any async result."""
         try:
-            source = self._make()
+            source = self._stage.value()
             if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
                 self._for_loop.append(source)
-                self._post.ports.remove(port)
+                self._run.workers.remove(worker)
                 return
         finally:
-            self._made.finish()
-        await _read(self._post, _checked(source), port)  # here, as a sqlite cursor demands
-        port.outbox.close(port.items)
+            self._called.finish()
+        self._cursor.prepare(_checked(source))
+        await self._read(source, worker)  # on this thread, as sqlite demands
+        worker.outbox.close(worker.items)
 
-    async def _stand_by(self, port: Port) -> None:
-        self._post.ports.remove(port)
-        await wait(self._made, None, on_threads=True)
+    async def _stand_by(self, worker: StageWorker) -> None:
+        self._run.workers.remove(worker)
+        await wait(self._called, None, on_threads=True)
         if self._for_loop:
-            self._post.ports.append(port)
-            await _open_on_loop(self._post, self._for_loop.pop, port)
+            self._run.workers.append(worker)
+            await self._open(self._for_loop.pop, worker)
 
+    async def _read(self, source: Any, worker: StageWorker) -> None:
+        cursor, seed = self._cursor, self._stage.shuffle_seed
+        # Any other source is iterated if it can be, since its `len` may be slow or may raise.
+        must_index = seed is not None or cursor.skip > 0 or not isinstance(source, Iterable)
+        by_index = is_indexable(source) and (must_index or is_in_memory(source))
+        cursor.restore(source)
+        items = self._index(source) if by_index else iter(source)
+        _refuse_finished(items)
+        try:
+            if not by_index:
+                worker.write(cursor.watch(items, worker))
+            if not cursor.has_ended:
+                worker.write(items)
+        finally:
+            self._run.close_iterator(worker, items)
+            _torch.stop_loader(items)
 
-async def _read(post: Post, source: Any, port: Port) -> None:
-    if isinstance(source, Iterable):
-        items = iter(source)
-    else:  # a dataset need not raise IndexError at its end
-        items = (source[index] for index in range(len(source)))
-    _refuse_finished(items)
-    try:
-        post.drain(port, items)
-    finally:
-        _torch.stop_loader(items)
+    def _index(self, source: Any) -> Iterator[Any]:
+        """Starts at the cursor, without reading the items before it."""
+        length, start = len(source), self._cursor.skip
+        self._cursor.check_indexable(source, length)
+        if self._stage.shuffle_seed is not None:
+            indices = shuffled_indices(self._stage.shuffle_seed, length, start)
+        elif start == 0 and isinstance(source, Iterable):
+            return iter(source)
+        else:
+            indices = iter(range(start, length))  # a dataset need not raise IndexError at its end
+        return (source[index] for index in indices)
 
+    async def _read_async(self, source: Any, worker: StageWorker) -> None:
+        async def write(items: AsyncIterator[Any]) -> None:
+            async with contextlib.aclosing(self._cursor.watch_async(items, worker)) as watched:
+                await worker.write_async(watched)
+            if not self._cursor.has_ended:
+                await worker.write_async(items)
 
-def _is_iterable(source: object) -> bool:
-    is_dataset = hasattr(source, "__getitem__")
-    return not isinstance(source, type) and (
-        isinstance(source, (Iterable, AsyncIterable)) or (is_dataset and isinstance(source, Sized))
-    )
+        self._cursor.restore(source)
+        await self._run.write_all_async(worker, source, write)
 
 
 def _checked(source: Any) -> Any:
-    if isinstance(source, (str, bytes)) or not _is_iterable(source):
+    if isinstance(source, (str, bytes)) or not is_readable(source):
         raise TypeError(
             "a pipeline's source must be an iterable of items, an async iterable, or a function "
             f"that makes one, not {type(source).__name__}"
@@ -122,6 +142,7 @@ def _checked(source: Any) -> Any:
 
 
 def _refuse_finished(items: object) -> None:
+    """A generator that has finished has no frame."""
     if getattr(items, "gi_frame", True) is None or getattr(items, "ag_frame", True) is None:
         raise _used_up(items)
 

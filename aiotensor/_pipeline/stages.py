@@ -1,233 +1,320 @@
-"""What a stage is, and those that are no more than a generator."""
+"""What a pipeline is made of. A stage only says what to do: `starting.py` starts it."""
 
-import itertools
-import os
-import random
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
-from time import perf_counter
-from typing import Any
+from inspect import isasyncgenfunction
+from typing import Any, Literal
 
 import torch
 
-from aiotensor._crew import Crew
-from aiotensor._errors import add_note, refuse_coroutine
-from aiotensor._pipeline.channel import Channel, Stopped
-from aiotensor._pipeline.port import Port
-from aiotensor._split import split
+from aiotensor._base.arguments import is_async, name_of
 
-Body = Callable[[Port], Coroutine[Any, Any, None]]
+OnError = Callable[[Exception, Any], object]
+Uneven = Literal["drop", "pad", "keep"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Stage:
-    name: str
-    start: Callable[["Post"], None]  # called on the loop, at entry
-    floor: int = 2  # the least that its outbox holds
-    length: Callable[[int], int | None] = lambda count: None  # of its output, from its input's
-    repeatable: bool = True  # whether it gives the same items in the same order each time
+    """The base of every stage. By default it gives one item for each that it gets."""
+
+    prefetch: int = 2  # how many of its results may wait for the next stage, at the least
+    number: int = 0  # its place among the stages that the user wrote
+    first: int = 0  # how many items a resumed run has left out before the first that it gets
+
+    @property
+    def name(self) -> str:
+        return f"{type(self).__name__.lower()}({self._detail()})"
+
+    @property
+    def signature(self) -> str | None:
+        """What a saved state knows it by, or None if it has no bearing on which items come.
+
+        These texts are part of the stored format, and so can never change.
+        """
+        return None
+
+    @property
+    def depends_on_timing(self) -> bool:
+        return False
+
+    @property
+    def needs_a_loop(self) -> bool:
+        return False
+
+    @property
+    def stride(self) -> int | None:
+        """How many items to leave out before it, so as to leave out one after it.
+
+        None means that it has to see every item.
+        """
+        return 1
+
+    def length_after(self, length: int) -> int | None:
+        """How many items it gives for `length` items, or None if that is not certain."""
+        return length if self.stride == 1 else None
+
+    def _detail(self) -> object:
+        return ""
 
 
-@dataclass
-class Post:
-    """One stage's place in one run."""
+@dataclass(frozen=True, eq=False)
+class Source(Stage):
+    value: Any  # an iterable, an async iterable or a dataset, or a function that makes one
+    is_function: bool
+    # An iterator can be read once. The run that pops this list has it, and every pipeline that is
+    # built on this source shares the list.
+    unused: list[bool] = field(default_factory=lambda: [True])
+    shuffle_seed: int | None = None  # if it does the work of a `shuffle()`: see fusing.py
 
-    name: str
-    crew: Crew
-    inbox: Channel
-    outbox: Channel
-    length: Callable[[], int | None]  # of its input, if known; it may be slow
-    repeatable: bool  # whether its input is
-    ports: list[Port] = field(default_factory=list)
+    @property
+    def name(self) -> str:
+        return "source"
 
-    def spawn(self, body: Body, *, threaded: bool, closes: bool = True) -> None:
-        """Starts a thread or task. If it `closes` the outbox, its error follows its items."""
-        port = Port(self.name, self.inbox, self.outbox, threaded=threaded)
-        self.ports.append(port)
-
-        async def run() -> None:
-            try:
-                port.switch("busy")
-                await body(port)
-                if closes:
-                    port.outbox.close(port.items)
-            except Stopped:
-                pass
-            except BaseException as error:
-                if not self.crew.stopping:
-                    port.outbox.close(port.items, port.blame(error))
-            finally:
-                port.switch("done")
-
-        (self.crew.thread if threaded else self.crew.task)(run)
-
-    def generate(self, make: Callable[[Port], Iterator[Any]]) -> None:
-        async def body(port: Port) -> None:
-            self.drain(port, make(port))
-
-        self.spawn(body, threaded=True)
-
-    def drain(self, port: Port, items: Iterator[Any]) -> None:
-        """Writes `items` and closes them."""
-        try:
-            port.write(items)
-        finally:
-            try:
-                getattr(items, "close", tuple)()
-            except Exception as error:
-                self.crew.report(port.blame(error))
-
-    async def drain_async(self, port: Port, source: AsyncIterable[Any]) -> None:
-        items = aiter(source)
-        # It is closed in here, because on trio its own cancel scopes are nested in ours.
-        with self.crew.interruptible() as spare:
-            try:
-                if not self.crew.stopping:
-                    await port.write_async(items)
-            except Exception as error:
-                if not self.crew.stopping:
-                    raise
-                self.crew.report(port.blame(error))  # from its clean-up, when we interrupted it
-            finally:
-                spare()
-                try:
-                    if hasattr(items, "aclose"):
-                        await items.aclose()
-                except Exception as error:
-                    self.crew.report(port.blame(error))
+    @property
+    def needs_a_loop(self) -> bool:
+        if self.is_function:
+            return is_async(self.value) or isasyncgenfunction(self.value)
+        return isinstance(self.value, AsyncIterable)
 
 
-def piped(fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]], post: Post) -> None:
-    async def body(port: Port) -> None:
-        items = fn(port)
-        if not isinstance(items, AsyncIterable):
-            getattr(items, "close", tuple)()
+@dataclass(frozen=True, eq=False)
+class Map(Stage):
+    fn: Callable[[Any], Any]
+    concurrency: int = 1
+    ordered: bool = True
+    on_error: OnError | None = None
+    executor: Executor | None = None
+    processes: bool = False
+    seed: int | None = None
+    makes_rows: bool = False  # the next stage stacks its results: see fusing.py
+
+    @property
+    def signature(self) -> str:
+        return _call(
+            "map", seed=self.seed, on_error=bool(self.on_error), unordered=self.depends_on_timing
+        )
+
+    @property
+    def depends_on_timing(self) -> bool:
+        return not self.ordered and self.concurrency > 1
+
+    @property
+    def needs_a_loop(self) -> bool:
+        return is_async(self.fn)
+
+    @property
+    def stride(self) -> int | None:
+        return 1 if self.on_error is None else None
+
+    @property
+    def seeds_its_items(self) -> bool:
+        """Forked workers all start with the same generators, and would repeat the same draws."""
+        return self.processes or not isinstance(self.executor, ThreadPoolExecutor | None)
+
+    def _detail(self) -> object:
+        return name_of(self.fn)
+
+
+@dataclass(frozen=True, eq=False)
+class Filter(Stage):
+    fn: Callable[[Any], Any]
+
+    @property
+    def signature(self) -> str:
+        return f"filter({name_of(self.fn)})"
+
+    @property
+    def needs_a_loop(self) -> bool:
+        return is_async(self.fn)
+
+    @property
+    def stride(self) -> None:
+        return None
+
+    def _detail(self) -> object:
+        return name_of(self.fn)
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Stage):
+    buffer: int | None  # None shuffles everything
+    seed: int | None
+
+    @property
+    def signature(self) -> str:
+        return _call("shuffle", buffer=self.buffer, seed=self.seed)
+
+    @property
+    def stride(self) -> None:
+        return None
+
+    def length_after(self, length: int) -> int:
+        return length
+
+    def _detail(self) -> object:
+        return self.buffer or ""
+
+
+@dataclass(frozen=True, eq=False)
+class Pipe(Stage):
+    fn: Callable[[AsyncIterator[Any]], AsyncIterable[Any]]
+
+    @property
+    def signature(self) -> str:
+        return f"pipe({name_of(self.fn)})"
+
+    @property
+    def needs_a_loop(self) -> bool:
+        return True
+
+    @property
+    def stride(self) -> None:
+        return None
+
+    def _detail(self) -> object:
+        return name_of(self.fn)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Stage):
+    size: int
+    collate: Callable[[list[Any]], Any] | None
+    drop_last: bool
+    timeout: float | None
+    cost: Callable[[Any], float] | None
+    max_cost: float | None
+
+    @property
+    def signature(self) -> str:
+        return _call(
+            "batch",
+            size=self.size,
+            drop_last=self.drop_last,
+            timeout=self.timeout,
+            max_cost=self.max_cost,
+        )
+
+    @property
+    def depends_on_timing(self) -> bool:
+        return self.timeout is not None
+
+    @property
+    def stride(self) -> int | None:
+        return self.size if self.timeout is None and self.cost is None else None
+
+    def length_after(self, length: int) -> int | None:
+        if self.stride is None:
+            return None
+        full, rest = divmod(length, self.size)
+        return full + 1 if rest and not self.drop_last else full
+
+    def _detail(self) -> object:
+        return self.size
+
+
+@dataclass(frozen=True, eq=False)
+class Unbatch(Stage):
+    @property
+    def signature(self) -> str:
+        return "unbatch()"
+
+    @property
+    def stride(self) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Shard(Stage):
+    rank: int
+    world_size: int  # 0 means torch.distributed's, and its rank: see ranks.py
+    uneven: Uneven
+
+    @property
+    def signature(self) -> str:
+        return _call("shard", rank=self.rank, world_size=self.world_size, uneven=self.uneven)
+
+    @property
+    def stride(self) -> int | None:
+        needs_first_items = self.uneven == "pad" and self.rank > 0
+        return None if needs_first_items else self.world_size
+
+    def length_after(self, length: int) -> int:
+        rounds, rest = divmod(length, self.world_size)
+        has_one_more = {"drop": False, "pad": rest > 0, "keep": rest > self.rank}[self.uneven]
+        return rounds + has_one_more
+
+
+@dataclass(frozen=True, eq=False)
+class Lockstep(Stage):
+    group: "torch.distributed.ProcessGroup | None"
+
+    @property
+    def signature(self) -> str:
+        return "lockstep()"
+
+    def length_after(self, length: int) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class To(Stage):
+    device: torch.device | str | int
+    pinned_are_ready: bool = False  # no device is writing to them: see fusing.py
+
+    def _detail(self) -> object:
+        return self.device
+
+
+@dataclass(frozen=True, eq=False)
+class Run(Stage):
+    fn: Callable[[Any], Any]
+
+    @property
+    def signature(self) -> str:
+        return "run()"
+
+    def _detail(self) -> object:
+        return name_of(self.fn)
+
+
+@dataclass(frozen=True, eq=False)
+class Progress(Stage):
+    total: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Skip(Stage):
+    """Drops the items that a resumed run had to make again. Only `planning.py` adds one."""
+
+    count: int
+    least: int  # the last batch of an epoch may be short, so only this many are sure to come
+
+    def _detail(self) -> object:
+        return self.count
+
+
+def length_of(chain: Sequence[Stage]) -> int:
+    """How many items a whole epoch has. Raises TypeError if that is not certain."""
+    source, *rest = chain
+    assert isinstance(source, Source)
+    if source.is_function or not hasattr(source.value, "__len__"):
+        kind = "function" if source.is_function else type(source.value).__name__
+        raise TypeError(f"this pipeline has no length, because its source, a {kind}, has none")
+    length = len(source.value)
+    for stage in rest:
+        after = stage.length_after(length)
+        if after is None:
             raise TypeError(
-                f"pipe's function returned a {type(items).__name__}: write an `async def` that "
-                "takes the items and yields"
+                f"this pipeline has no length, because that of stage {stage.number}, {stage.name}, "
+                "is not certain before it runs"
             )
-        await post.drain_async(port, items)
-
-    post.spawn(body, threaded=False)
-
-
-def filtered(fn: Callable[[Any], object], port: Port) -> Iterator[Any]:
-    for item in port.read():
-        keep = fn(item)
-        if keep is not True and keep is not False:
-            refuse_coroutine(keep, "filter's function")
-        if keep:
-            yield item
+        length = after
+    return length
 
 
-async def filtered_async(fn: Callable[[Any], Any], items: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    async for item in items:
-        if await fn(item):
-            yield item
-
-
-def start_shuffle(size: int, seed: int | None, post: Post) -> None:
-    if seed is None:  # so that torch.manual_seed covers it, as it does a DataLoader
-        seed = int(torch.randint(1 << 62, (), device="cpu"))
-    post.generate(partial(_shuffled, size, seed))
-
-
-def _shuffled(size: int, seed: int, port: Port) -> Iterator[Any]:
-    items, chance = port.read(), random.Random(seed)
-    pool = list(itertools.islice(items, size))
-    for item in items:
-        slot = chance.randrange(size + 1)
-        if slot < size:
-            item, pool[slot] = pool[slot], item
-        yield item
-    chance.shuffle(pool)
-    while pool:
-        yield pool.pop()
-
-
-def batched(
-    size: int,
-    collate: Callable[[list[Any]], Any] | None,
-    drop_last: bool,
-    timeout: float | None,
-    port: Port,
-) -> Iterator[Any]:
-    items = port.read()
-    while batch := port.take(size) or list(itertools.islice(items, 1)):
-        if len(batch) < size:
-            rest = items if timeout is None else port.read(perf_counter() + timeout)
-            batch += itertools.islice(rest, size - len(batch))
-        if drop_last and len(batch) < size:
-            return
-        yield batch if collate is None else _collated(collate, batch)
-        del batch
-
-
-def _collated(collate: Callable[[list[Any]], Any], batch: list[Any]) -> Any:
-    try:
-        result = collate(batch)
-    except Exception as error:
-        kinds = dict.fromkeys(
-            f"{type(item).__name__}{list(item.shape) if hasattr(item, 'shape') else ''}"
-            for item in batch
-        )
-        add_note(error, f"while collating {len(batch)} items: {', '.join(list(kinds)[:5])}")
-        raise
-    refuse_coroutine(result, "collate")
-    return result
-
-
-def unbatched(port: Port) -> Iterator[Any]:
-    for batch in port.read():
-        yield from split(batch)
-        del batch
-
-
-def start_shard(rank: int | None, world_size: int | None, uneven: str, post: Post) -> None:
-    if rank is None or world_size is None:
-        rank, world_size = _distributed_rank()
-    if world_size > 1 and not post.repeatable:
-        raise ValueError(
-            "ranks would get overlapping shards, because an earlier stage orders items by chance: "
-            "call shard() first, or give shuffle() a seed"
-        )
-    post.generate(lambda port: _sharded(rank, world_size, uneven, port.read()))
-
-
-def _distributed_rank() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        raise RuntimeError(
-            "WORLD_SIZE is set, but torch.distributed is not initialized: call "
-            "init_process_group() before entering the pipeline, or pass rank and world_size"
-        )
-    return 0, 1
-
-
-def _sharded(rank: int, world_size: int, uneven: str, items: Iterator[Any]) -> Iterator[Any]:
-    first: list[Any] = []
-    count, mine = 0, []
-    for count, item in enumerate(items, 1):
-        if uneven == "pad" and count <= rank:
-            first.append(item)
-        if (count - 1) % world_size == rank:
-            mine.append(item)
-        # A rank can only tell that its item is not one too many when the round is complete.
-        if mine and (uneven != "drop" or count % world_size == 0):
-            yield mine.pop()
-    if uneven == "pad" and 0 < count % world_size <= rank:
-        yield first[(rank - count % world_size) % count]
-
-
-def start_progress(tqdm: Any, total: int | None, post: Post) -> None:
-    def counted(port: Port) -> Iterator[Any]:
-        bar = type("Bar", (tqdm,), {"monitor_interval": 0})  # its monitor is a thread that stays
-        with bar(total=post.length() if total is None else total, miniters=1) as progress:
-            for item in port.read():
-                progress.update()
-                yield item
-                del item
-
-    post.generate(counted)
+def _call(name: str, **options: object) -> str:
+    """Writes a call, with only the options that are set."""
+    given = {key: value for key, value in options.items() if value is not None}
+    texts = [f"{key}={value}" for key, value in given.items() if value is not False]
+    return f"{name}({', '.join(texts)})"

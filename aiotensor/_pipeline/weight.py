@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aiotensor._nest import attributes
+from aiotensor._trees.nest import attributes
 
 HEAVY = 1 << 20  # bytes
 _SCALARS = frozenset({type(None), bool, int, float})
@@ -24,7 +24,7 @@ def weigh(item: object, bases: Bases) -> int:
     total, todo = 0, [item]
     node: Any
     try:
-        for visited, node in enumerate(todo):
+        for visited, node in enumerate(todo):  # which grows as we go
             cls = type(node)
             total += _OVERHEAD
             if cls is str or cls is bytes:
@@ -49,10 +49,11 @@ def weigh(item: object, bases: Bases) -> int:
 
 
 def _held_by(array: Any, bases: Bases) -> int:
+    """The bytes that a tensor, array or memoryview keeps alive."""
     own = int(array.nbytes)
-    if getattr(array, "grad_fn", None) or getattr(
-        getattr(array, "dtype", None), "hasobject", False
-    ):
+    has_a_graph = getattr(array, "grad_fn", None) is not None
+    has_objects = getattr(getattr(array, "dtype", None), "hasobject", False)
+    if has_a_graph or has_objects:
         return HEAVY
     if isinstance(array, torch.Tensor):
         base: Any = array.untyped_storage()

@@ -1,58 +1,52 @@
-"""`Batcher`."""
+"""`Batcher`: checks its arguments, and takes each request from `submit` to the queue."""
 
 import contextlib
-import dataclasses
-import inspect
 import math
-import numbers
-import sys
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from time import perf_counter
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic
 
 import torch
 from anyio.lowlevel import checkpoint_if_cancelled
+from typing_extensions import TypeVar
 
-from aiotensor import backends
-from aiotensor._bridges import loop_bridge
-from aiotensor._core import DONE
-from aiotensor._dispatch import dispatcher, new_token
-from aiotensor._errors import (
-    AsyncOnly,
-    ClosedError,
-    is_async,
-    name_of,
+from aiotensor._base.arguments import (
+    require_cost,
     require_count,
     require_function,
+    require_max_cost,
+    require_number,
     require_seconds,
 )
-from aiotensor._handle import Handle
-from aiotensor._loops import exit_may_wait
-from aiotensor._markers import Marker
-from aiotensor._nest import ATOMS, Nest
-from aiotensor._process import inherited, this_process
-from aiotensor._serving.answers import EXPIRED, Answers, Failure
-from aiotensor._serving.backlog import Backlog, Limits, Request
-from aiotensor._serving.engine import Engine
-from aiotensor._serving.stats import BatcherStats
-from aiotensor._tracing.registry import register_group
-from aiotensor._transfer import check_device
-from aiotensor.backends._streams import hand_over_nest
+from aiotensor._base.process import this_process
+from aiotensor._serving.base import BatcherBase, require_quick_function, require_timeout
+from aiotensor._serving.calling import CallOptions
+from aiotensor._serving.failures import Failure
+from aiotensor._serving.gathering import Gathering, Share
+from aiotensor._serving.request import Batch, Group, Request
+from aiotensor._serving.runner import BatchRunner
+from aiotensor._serving.selection import Limits
+from aiotensor._trees.nest import ATOMS
+from aiotensor._waiting.loop_waker import LoopFuture, loop_waker
+from aiotensor.backends._streams import record_stream_in_nest
 
 T = TypeVar("T")
+R = TypeVar("R", default=Any)
 
 
-class Batcher(AsyncOnly, Generic[T]):
+class Batcher(BatcherBase, Generic[T, R]):
     """Gathers requests into calls of `fn(items)`, for the length of an `async with` block.
 
-    `fn` returns a list with a result or an exception for each item, or a tensor, or a tuple or
-    mapping of tensors, with a row for each. A sync `fn` runs on a thread in inference mode, and an
-    async one on the loop. The next batch is launched while the device runs this one.
-
-    A normal exit finishes the requests that were accepted. Any other fails them with `ClosedError`.
+    The next batch is launched while the device runs this one. A normal exit finishes the requests
+    that were accepted, and any other fails them with `ClosedError`. For type checkers,
+    `Batcher[T, R]` takes items of type `T` and gives results of type `R`.
 
     Args:
+        fn: Returns a list with a result or an exception for each item, or a tensor, or a tuple or
+            mapping of tensors, with a row for each. A sync function runs on a thread in inference
+            mode, and an async one on the loop.
         max_size: The most items in a batch.
         max_wait: Seconds for which a request may wait for a fuller batch.
         cost: Gives an item's size, such as its tokens. Only items of like cost share a batch.
@@ -63,9 +57,20 @@ class Batcher(AsyncOnly, Generic[T]):
         device: Where to move the items' tensors before `fn` gets them.
         to_host: Whether to move results to the CPU.
         split_on_error: Whether to halve and retry a batch that raises, until one request fails.
+        name: What its counters and spans are called.
+
+    Raises:
+        TypeError, ValueError: An argument is of the wrong kind, or out of range.
+        RuntimeError: It is entered a second time.
+
+    Example:
+        async with aiotensor.Batcher(lambda rows: model(torch.stack(rows))) as batcher:
+            y = await batcher.submit(x)
     """
 
     __module__ = "aiotensor"
+    _KIND = "Batcher"
+    _USAGE = "async with Batcher(fn) as batcher:"
 
     def __init__(
         self,
@@ -81,199 +86,185 @@ class Batcher(AsyncOnly, Generic[T]):
         device: torch.device | str | int | None = None,
         to_host: bool = True,
         split_on_error: bool = False,
+        name: str | None = None,
     ) -> None:
         require_function(fn, "fn")
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise TypeError("fn must return its results, not yield them: make a list")
-        for name, function in (("cost", cost), ("key", key)):
-            if function is not None:
-                require_function(function, name)
-                if is_async(function):
-                    raise TypeError(f"{name} must be a plain function: await before `submit`")
-        max_wait = require_seconds(max_wait, "max_wait")
-        if max_cost is not None:
-            if cost is None:
-                raise TypeError("max_cost needs cost=, such as cost=len")
-            if not _number(max_cost, "max_cost") > 0:
-                raise ValueError(f"max_cost must be more than 0, not {max_cost}")
-        if device is not None:
-            check_device(device)
-        self._limits = Limits(
+        require_quick_function(cost, "cost")
+        require_quick_function(key, "key")
+        if max_cost is not None and cost is None:
+            raise TypeError("max_cost needs cost=, such as cost=len")
+        limits = Limits(
             max_size=require_count(max_size, "max_size"),
-            max_wait=max_wait,
-            max_cost=math.inf if max_cost is None else max_cost,
             max_queue=require_count(max_queue, "max_queue"),
+            max_wait=require_seconds(max_wait, "max_wait"),
+            max_cost=math.inf if max_cost is None else require_max_cost(max_cost),
             by_key=key is not None,
             by_cost=cost is not None,
         )
-        self._fn, self._cost, self._key, self._threaded = fn, cost, key, not is_async(fn)
-        self._in_flight = require_count(in_flight, "in_flight")
-        self._device, self._to_host, self._split_on_error = device, to_host, split_on_error
-        self._backlog = Backlog(self._limits)
-        self._answers = Answers(self._backlog)
-        self._engine: Engine | None = None
-        self._counters = Handle(bool)
-        self._streams: dict[int, int | None] = {}  # the id of its own, on each device
-        self._process: object = None  # the one that entered it
+        super().__init__(CallOptions(fn, in_flight, device, to_host, name), limits)
+        self._split_on_error = split_on_error
+        self._cost = cost
+        self._key = key
 
-    async def __aenter__(self) -> Self:
-        if self._engine is not None:
-            raise RuntimeError("this Batcher is in use already: enter it once, and share it")
-        if self._process is not None:
-            raise ClosedError("this Batcher is closed: make a new one")
-        device = None if self._device is None else check_device(self._device)
-        self._process = this_process()
-        # An async function has the loop's streams. A side stream that is current now may be only
-        # the entering task's, so then every caller's is taken for another.
-        self._streams = {
-            s.device_index: s.stream_id if self._threaded or not s.stream_id else None
-            for s in backends.current_streams()
-        }
-        self._engine = Engine(
-            self._fn,
-            self._backlog,
-            self._answers,
-            self._in_flight,
-            device,
-            self._to_host,
-            self._split_on_error,
-        )
-        stats = self._backlog.stats
-        names = [field.name for field in dataclasses.fields(stats)] + ["fill", "padding_waste"]
-        self._counters = register_group(
-            f"batcher.{name_of(self._fn).strip('<>')}",
-            {name: partial(getattr, stats, name) for name in names},
-        )
-        try:
-            self._engine.start()
-        except BaseException as error:
-            await self.__aexit__(type(error), error, None)
-            raise
-        return self
+    async def submit(self, item: T, *, priority: float = 0, timeout: float | None = None) -> R:  # noqa: ASYNC109
+        """Returns the result for `item`. Any task on any loop may call it.
 
-    async def __aexit__(self, exc_type: object, exc: object, traceback: object) -> None:
-        engine, self._engine = self._engine, None
-        if engine is None or self._process is not this_process():
-            return
-        self._backlog.close()
-        may_wait = exit_may_wait(exc_type, sys._getframe(1))
-        try:
-            if exc_type is None:
-                await engine.crew.finished()
-        except BaseException as error:
-            may_wait = not isinstance(error, GeneratorExit)
-            raise
-        finally:
-            self._counters.cancel()
-            await engine.crew.close(failing=True, may_wait=may_wait)
-            if may_wait:
-                loop_bridge().run_posted()  # so that the counts are final
+        A request that is cancelled or expires while it is queued is never computed.
 
-    async def submit(self, item: T, *, priority: float = 0, timeout: float | None = None) -> Any:  # noqa: ASYNC109
-        """The result for `item`. A higher `priority` goes first.
+        Args:
+            item: What `fn` will get in its list.
+            priority: A higher one goes first.
+            timeout: The most seconds to wait, in the queue and for the batch together.
 
-        Raises `OverloadedError` at once if the queue is full, and `TimeoutError` after `timeout`
-        seconds. A request that is cancelled or expires while it is queued is never computed.
+        Raises:
+            OverloadedError: The queue is full. It is raised at once.
+            TimeoutError: The time ran out.
+            ClosedError: The block has ended.
+            DeviceError: The device faulted.
+            Exception: Whatever `fn` raised for the batch, or returned for this item.
+
+        Example:
+            async with aiotensor.Batcher(list) as batcher:
+                y = await batcher.submit(x, priority=1, timeout=5)
         """
-        if self._process is not this_process():
-            if self._process is None:
-                raise RuntimeError("enter the Batcher first: `async with Batcher(fn) as batcher:`")
-            raise inherited("Batcher")
+        if self._state != "open" or self._process is not this_process():
+            self._require_open()
         if type(priority) is not int:
-            priority = _number(priority, "priority")
+            priority = require_number(priority, "priority")
         if timeout is not None:
-            missed = isinstance(timeout, (int, float)) and timeout < 0  # a deadline that has passed
-            timeout = 0 if missed else require_seconds(timeout, "timeout")
-        key = None if self._key is None else self._backlog.group_of(_hashable(self._key(item)))
-        cost = 1 if self._cost is None else self._checked_cost(self._cost(item))
-        streams = self._other_streams() if type(item) not in ATOMS or not self._to_host else ()
-        if self._limits.max_wait or not self._backlog.stats.queued:  # it may start a batch at once
-            await checkpoint_if_cancelled()
-        written = backends.place_leaves(Nest(item, passive=True).tensors) if streams else None
-        held = written is not None and written.latch.status != DONE
-        bridge = loop_bridge()
-        alarm = bridge.new_alarm()
-        request = Request(item, key, cost, priority, perf_counter(), timeout, bridge, alarm)
+            timeout = require_timeout(timeout)
+        group, cost = self._group_and_cost(item)
+        may_have_tensors = type(item) not in ATOMS or not self._options.to_host
+        streams = self._other_streams() if may_have_tensors else ()
+        self._supervisor.modes.num_threads = torch.get_num_threads()
+        if self._limits.max_wait or not self._requests.stats.queued:  # it may start a batch at once
+            await self._before_a_batch()
+        waker = loop_waker()
+        future = waker.new_future()
+        arrived = perf_counter()
+        requests = [Request(item, group, cost, priority, arrived, timeout, waker.inbox, future)]
         del item  # a traceback keeps this frame
-        drained = self._backlog.add(request, held)
+        self._add(requests, waker, bool(streams))
         try:
-            if written is not None and held:
-                release = partial(self._release, request, written)
-                dispatcher().add(written.latch, new_token(), release)
-                del release
-            if (self._threaded or held) and drained not in bridge.fairness.waits:
-                bridge.fairness.add(drained, bridge.call_later)
-            outcome = await (alarm if timeout is None else self._until_timeout(request, timeout))
-        except BaseException:
-            self._withdraw(request)
+            outcome = await (future if timeout is None else self._within(timeout, future, requests))
+        except BaseException as error:
+            self._withdraw(requests, in_a_finalizer=isinstance(error, GeneratorExit))
             raise
         finally:
-            del request, alarm, written
+            del requests, future
+        return self._unwrap(outcome, streams)  # type: ignore[no-any-return]
+
+    async def submit_many(
+        self,
+        items: Iterable[T],
+        *,
+        priority: float = 0,
+        timeout: float | None = None,  # noqa: ASYNC109
+    ) -> list[R]:
+        """Returns the results for `items`, in their order. It is accepted or refused as a whole.
+
+        At most `max_size` of the items are in the queue at once, so they take turns with other
+        requests. When one fails, or the call is cancelled, the rest are withdrawn.
+
+        Args:
+            items: Any number of what `submit` takes.
+            priority: A higher one goes first.
+            timeout: The most seconds to wait for all of them.
+
+        Raises:
+            Exception: What `submit` would raise, for the first item that fails.
+
+        Example:
+            async with aiotensor.Batcher(list) as batcher:
+                assert await batcher.submit_many(range(100)) == list(range(100))
+        """
+        self._require_open()
+        if isinstance(items, (str, bytes, Mapping)) or not isinstance(items, Iterable):
+            raise TypeError(f"items must be a list, not {type(items).__name__}: submit() takes one")
+        priority = require_number(priority, "priority")
+        timeout = None if timeout is None else require_timeout(timeout)
+        items = list(items)
+        streams = self._other_streams()
+        self._supervisor.modes.num_threads = torch.get_num_threads()
+        await self._before_a_batch()
+        if not items:
+            return []
+        waker = loop_waker()
+        future = waker.new_future()
+        requests = self._requests_for(items, priority, timeout, Gathering(len(items), future))
+        window = min(self._limits.max_size, self._limits.max_queue)
+        rest = deque(requests[window:])
+        for request in requests:
+            request.rest = rest
+        is_closing = False
+        try:
+            self._add(requests[:window], waker, bool(streams))
+        except BaseException:
+            rest.clear()  # which is a cycle
+            raise
+        try:
+            outcome = await (future if timeout is None else self._within(timeout, future, requests))
+        except GeneratorExit:
+            is_closing = True
+            raise
+        finally:
+            self._withdraw(requests, in_a_finalizer=is_closing)
+            del items, requests, request, future  # a traceback keeps this frame
+        return self._unwrap(outcome, streams)  # type: ignore[no-any-return]
+
+    def _unwrap(self, outcome: object, streams: Iterable[torch.Stream]) -> Any:
+        """Raises a failure, or returns a result that is safe to use on the caller's `streams`."""
         if type(outcome) is Failure:
-            raise outcome.errors.pop()
+            self._supervisor.raise_exit_request()
+            raise outcome.take()
         for stream in streams:
-            hand_over_nest(outcome, stream)
+            record_stream_in_nest(outcome, stream)
         return outcome
 
-    def _other_streams(self) -> list[torch.Stream]:
-        """The caller's current streams that are not the batcher's."""
-        own = self._streams
-        return [s for s in backends.current_streams() if s.stream_id != own.get(s.device_index, 0)]
+    def _make_runner(self, options: CallOptions) -> BatchRunner:
+        return BatchRunner(options, self._split_on_error, self._requests, self._responder)
 
-    def _release(self, request: Request, written: Marker) -> None:
-        """On the dispatcher's thread, once the caller's stream has passed the request."""
-        if (error := written.error()) is None:
-            self._backlog.release(request)
-        else:
-            self._answers.send([request], [error])
-            self._backlog.withdraw(request)
+    def _cancel(self, request: Request) -> None:
+        # On a closed loop, cancelling would only free the task, which would then try to close the
+        # coroutine that we are in.
+        if not request.future.done() and not request.inbox.is_closed():
+            with contextlib.suppress(RuntimeError):  # the loop has closed since
+                request.future.cancel()
 
-    async def _until_timeout(self, request: Request, timeout: float) -> Any:  # noqa: ASYNC109
-        def expire() -> None:
-            self._backlog.withdraw(request)
-            self._answers.settle([request], [EXPIRED])
+    async def _before_a_batch(self) -> None:
+        await checkpoint_if_cancelled()
+        self._supervisor.raise_exit_request()
 
-        cancel = request.bridge.call_later(timeout, expire)
+    def _group_and_cost(self, item: T) -> tuple[Group | None, float]:
+        group = None if self._key is None else self._requests.group_of(_hashable(self._key(item)))
+        cost = 1 if self._cost is None else require_cost(self._cost(item), self._limits.max_cost)
+        return group, cost
+
+    def _requests_for(
+        self, items: list[T], priority: float, timeout: float | None, gathering: Gathering
+    ) -> Batch:
+        """Returns them by key and then by cost, so that those in the queue can share a batch."""
+        inbox, arrived = loop_waker().inbox, perf_counter()
+        by_group: dict[Group | None, Batch] = {}
+        for index, item in enumerate(items):
+            group, cost = self._group_and_cost(item)
+            share = Share(gathering, index)
+            request = Request(item, group, cost, priority, arrived, timeout, inbox, share)
+            by_group.setdefault(group, []).append(request)
+        requests = []
+        for alike in by_group.values():
+            requests += sorted(alike, key=lambda request: request.cost)
+        return requests
+
+    async def _within(self, seconds: float, future: LoopFuture, requests: Batch) -> Any:
+        cancel = loop_waker().call_later(seconds, partial(self._expire, requests))
         try:
-            return await request.alarm
+            return await future
         finally:
             cancel()
-
-    def _withdraw(self, request: Request) -> None:
-        if self._process is not this_process():
-            return
-        self._backlog.withdraw(request)
-        if not request.alarm.done() or request.alarm.cancelled():
-            self._backlog.stats.cancelled += 1
-            with contextlib.suppress(RuntimeError):  # its loop has closed
-                request.alarm.cancel()
-
-    def stats(self) -> BatcherStats:
-        """A snapshot of counts and times. It works after the block too."""
-        return dataclasses.replace(self._backlog.stats)
-
-    def __repr__(self) -> str:
-        state = "not entered" if self._process is None else "open" if self._engine else "closed"
-        return f"<Batcher of {name_of(self._fn)}, {state}, {self._backlog.stats.queued} queued>"
-
-    def _checked_cost(self, value: object) -> float:
-        cost = value if type(value) is int else _number(value, "an item's cost")
-        if not 0 <= cost < math.inf:
-            raise ValueError(f"an item's cost must be finite and at least 0, not {cost}")
-        if cost > self._limits.max_cost:
-            raise ValueError(f"this item costs {cost:g}, and max_cost is {self._limits.max_cost}")
-        return cost
 
 
 def _hashable(key: object) -> Hashable:
     if isinstance(key, torch.Tensor) or not isinstance(key, Hashable):
         raise TypeError(f"key gave a {type(key).__name__}: give a number, string or tuple")
     return key
-
-
-def _number(value: object, name: str) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if math.isnan(value):
-        raise ValueError(f"{name} must be a number, not NaN")
-    return float(value)

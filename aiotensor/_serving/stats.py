@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 @dataclass
 class BatcherStats:
-    """Totals since the batcher was entered. Times are in seconds."""
+    """What a batcher's `stats` returns: totals since it was entered, with times in seconds.
+
+    Printing it gives a summary. For a `StreamBatcher`, a request is a stream and a batch is a step.
+
+    Example:
+        async with aiotensor.Batcher(list) as batcher:
+            await batcher.submit(1)
+        assert batcher.stats().completed == 1
+    """
 
     max_size: int
     queued: int = 0  # requests, now
@@ -22,6 +30,8 @@ class BatcherStats:
     queue_time: float = 0  # that those spent in it
     host_time: float = 0  # uploading, and in the function
     device_time: float = 0  # with a batch launched, and its results not yet ready
+    oldest_running: float = 0  # the age of the oldest unfinished batch, now
+    running: int = 0  # a `StreamBatcher`'s sequences that have a slot, now
 
     @property
     def fill(self) -> float:

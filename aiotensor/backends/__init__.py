@@ -1,4 +1,8 @@
-"""Hands each leaf of a nest to the back end that can wait for it."""
+"""Hands each leaf of a nest to the back end that can wait for it. Nothing in here is public.
+
+There is one file for each kind of work. `cuda` and `accelerator` have streams, and share
+`_streams`. The others wait for collectives, torch's futures, XLA and JAX.
+"""
 
 import functools
 import os
@@ -7,13 +11,14 @@ from typing import Any
 
 import torch
 
-from aiotensor import _torch
-from aiotensor._markers import READY, Marked, Marker, join
-from aiotensor._nest import PLAIN_TENSORS, Nest
-from aiotensor._process import per_process
-from aiotensor._threads import logger
-from aiotensor._tracing import hooks
+from aiotensor._base import _torch
+from aiotensor._base.process import per_process
+from aiotensor._completion.completion import READY, Completion, HasCompletion, join
+from aiotensor._completion.threads import logger
+from aiotensor._reporting import hooks
+from aiotensor._trees.nest import PLAIN_TENSORS, Nest
 from aiotensor.backends._base import Backend
+from aiotensor.backends._fenced_stream import known_streams
 from aiotensor.backends._streams import StreamBackend
 from aiotensor.backends.accelerator import AcceleratorBackend
 from aiotensor.backends.cuda import CudaBackend
@@ -25,47 +30,47 @@ from aiotensor.backends.xla import XlaBackend
 __all__: list[str] = []
 
 
-def place(x: object, stream: object = None) -> Marker:
-    """One marker for the work queued so far for everything in `x`."""
-    if stream is None and type(x) is torch.Tensor and x.is_cuda and not _torch.is_functional(x):
-        for backend in _chosen():  # the usual case: no walk, and no object for a known stream
-            if queue := backend.queues.get(_torch.current_cuda_stream(x.get_device())):
-                return queue.place((x,))
+def place(x: object, stream: object = None) -> Completion:
+    """One completion for the work queued so far for everything in the nest `x`."""
     return place_leaves(Nest(x).leaves, check_stream(stream))
 
 
-def place_leaves(leaves: Sequence[Any], stream: torch.Stream | None = None) -> Marker:
+def place_leaves(leaves: Sequence[Any], stream: torch.Stream | None = None) -> Completion:
+    """`place`, for a nest that has been walked already."""
     if not leaves:
         return READY
-    markers = [leaf._own_marker() for leaf in leaves if isinstance(leaf, Marked)]
+    completions = [leaf._own_completion() for leaf in leaves if isinstance(leaf, HasCompletion)]
     for backend, own in _claimed(leaves).items():
-        markers += (placed := backend.place(own, stream))
-        if hooks.active and not isinstance(backend, StreamBackend):  # whose queues report their own
+        placed = backend.place(own, stream)
+        completions += placed
+        if hooks.active and not isinstance(backend, StreamBackend):  # a stream reports its own
             hooks.report_fence(type(backend).__name__.removesuffix("Backend"), join(placed).latch)
-    return join(markers)
+    return join(completions)
 
 
-def fetch(leaves: Sequence[Any], values: dict[int, Any]) -> tuple[Marker, list[Any]]:
-    """Starts `Backend.fetch`. Gives its marker, and the leaves that it covers."""
-    markers, covered = [], []
+def fetch(leaves: Sequence[Any], values: dict[int, Any]) -> tuple[Completion, list[Any]]:
+    """Starts `Backend.fetch`. Gives its completion, and the leaves that it covers."""
+    completions, covered = [], []
     for backend, own in _claimed(leaves).items():
-        if (marker := backend.fetch(own, values)) is not None:
-            markers.append(marker)
+        if (completion := backend.fetch(own, values)) is not None:
+            completions.append(completion)
             covered += own
-    return join(markers), covered
+    return join(completions), covered
 
 
-def _place_value(x: object, stream: torch.Stream | None) -> Marker:
+def _place_value(x: object, stream: torch.Stream | None) -> Completion:
     return place_leaves(Nest(x, passive=True).leaves, stream)
 
 
 def _claimed(leaves: Sequence[Any]) -> dict[Backend, list[Any]]:
+    """The leaves of each back end. Raises for one that needs a wait, and that none can serve."""
     backends = [backend for backend in (*_OTHERS, accelerator()) if backend is not None]
     claimed: dict[Backend, list[Any]] = {}
     for leaf in leaves:
         if type(leaf) in PLAIN_TENSORS and not leaf.is_xla:  # the usual case
-            leaf, candidates = _torch.up_to_date(leaf), backends[len(_OTHERS) :]
-        elif isinstance(leaf, Marked):
+            leaf = _torch.up_to_date(leaf)
+            candidates = backends[len(_OTHERS) :]
+        elif isinstance(leaf, HasCompletion):
             continue
         else:
             candidates = backends
@@ -95,8 +100,10 @@ def check_stream(stream: object) -> torch.Stream | None:
 def accelerator() -> StreamBackend | None:
     """The accelerator's back end, or None until the user has started it: we never do."""
     chosen = _chosen()
-    if not chosen and (present := _present()) and present[1]():
-        chosen.append(_choose(present[0]))
+    if not chosen and (present := _present()):
+        device_type, has_started = present
+        if has_started():
+            chosen.append(_choose(device_type))
     return chosen[0] if chosen else None
 
 
@@ -114,14 +121,25 @@ def current_streams() -> list[torch.Stream]:
     return backend.current_streams() if backend else []
 
 
+def require_shareable_streams() -> None:
+    if backend := accelerator():
+        backend.require_shareable_streams()
+
+
 def owner_of(tensors: Sequence[torch.Tensor]) -> StreamBackend:
     """The back end that can copy these tensors, none of which is on the CPU."""
     backend = accelerator()
-    for tensor in tensors:
+    for tensor in {tensor.device: tensor for tensor in tensors}.values():
         if backend is None or not backend.claims(tensor):
             _require_on_host(tensor)
     assert backend is not None
     return backend
+
+
+def choose_again() -> None:
+    """For tests and benchmarks that compare back ends. A process normally chooses once."""
+    _chosen().clear()
+    known_streams.clear()
 
 
 def _choose(device_type: str) -> StreamBackend:

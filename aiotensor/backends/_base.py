@@ -1,4 +1,8 @@
-"""The seam between the library and a kind of asynchronous work. It is provisional."""
+"""`Backend`, the interface between the library and one kind of asynchronous work.
+
+A *leaf* is one thing to wait for, such as a tensor or a future, that was found in the user's nest
+of containers. The interface is private, and may change.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,27 +10,28 @@ from typing import Any
 
 import torch
 
-from aiotensor._markers import Marker
+from aiotensor._completion.completion import Completion
 
 
 class Backend(ABC):
-    """Places markers for one kind of leaf. It knows nothing of event loops."""
+    """Turns leaves of one kind into completions. The layers above wake whoever waits for those."""
 
     @abstractmethod
-    def claims(self, leaf: Any) -> bool:
+    def claims(self, leaf: object) -> bool:
         """Whether this back end can tell when `leaf` is ready."""
 
     @abstractmethod
-    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Marker]:
-        """Markers that cover the work queued so far for `leaves`, all of which it has claimed.
+    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Completion]:
+        """Returns completions that cover the work queued so far for `leaves`, which it has claimed.
 
-        It runs on the caller's thread, so it must not wait. Every marker must finish, from any
-        thread, and a failure of the work belongs in the marker and is not raised here.
+        It runs on the caller's thread, so it must not wait. Every completion must finish, from any
+        thread, and a failure of the work belongs in the completion and is not raised here.
         """
 
-    def fetch(self, leaves: Sequence[Any], values: dict[int, Any]) -> Marker | None:
-        """Starts copies to the host, which are in `values`, by id, when the marker finishes.
+    def fetch(self, leaves: Sequence[Any], values: dict[int, Any]) -> Completion | None:
+        """Starts to copy `leaves` to the host, for `to_host`.
 
-        None leaves the copies to the transfers, which know tensors on streams.
+        When the returned completion finishes, `values[id(leaf)]` is the copy of each leaf. The
+        default, None, leaves the copying to `_transfers`, which handles tensors on streams.
         """
         return None

@@ -2,9 +2,10 @@
 
 import torch
 
-from aiotensor import _core
-from aiotensor._threads import LINGER
-from aiotensor.backends._streams import MAX_EVENTS, Lane, StreamBackend
+from aiotensor._base import _core
+from aiotensor._completion.threads import LINGER
+from aiotensor.backends._fenced_stream import FencedStream, StreamWaiter
+from aiotensor.backends._streams import MAX_EVENTS, StreamBackend
 
 
 class CudaBackend(StreamBackend):
@@ -17,17 +18,25 @@ class CudaBackend(StreamBackend):
         self._devices: dict[int, _core.Device] = {}
 
     def _device(self, index: int) -> _core.Device:
-        return self._devices.get(index) or self._devices.setdefault(index, _core.Device(index))
+        if index not in self._devices:
+            self._devices.setdefault(index, _core.Device(index, LINGER))  # one thread's wins
+        return self._devices[index]
 
-    def _open_lane(self, stream: torch.Stream) -> Lane:
+    def _new_waiter(self, stream: torch.Stream) -> StreamWaiter:
         handle = as_cuda_stream(stream).cuda_stream
-        return self._device(stream.device_index).lane(handle, MAX_EVENTS, LINGER)
+        return self._device(stream.device_index).waiter(handle, MAX_EVENTS)
+
+    def _new_fenced(self, stream: torch.Stream) -> FencedStream:
+        fenced = super()._new_fenced(stream)
+        handle = as_cuda_stream(stream).cuda_stream
+        fenced.native_copier = _core.Copier(self._device(stream.device_index), handle)
+        return fenced
 
     def _new_stream(self, index: int) -> torch.Stream:
         # One from torch's pool could be the user's too.
         return torch.cuda.get_stream_from_external(self._device(index).new_stream(), index)
 
-    def _exchange_capture_mode(self, mode: int) -> int:
+    def exchange_capture_mode(self, mode: int) -> int:
         return _core.exchange_capture_mode(mode)
 
 

@@ -1,39 +1,58 @@
-"""torch.distributed: a `Work`, its future, and the tensor of a functional collective.
+"""Waits for torch.distributed: a `Work`, its future, or the tensor of a functional collective.
 
-A Python callback on gloo's thread can abort the process at exit, and some kinds of `Work` have no
-future. So threads of ours wait.
+A `Work` is what a collective, a send or a receive returns when it runs asynchronously. A functional
+collective returns an `AsyncCollectiveTensor` instead, which waits when it is first used.
+
+Threads of ours block on these. Callbacks will not do: a Python callback on gloo's thread can abort
+the process at exit, and some kinds of `Work` have no future. NCCL's `Work` is polled before a
+thread takes it: see `_place_nccl`.
 """
 
 import contextlib
 import copy
 import functools
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from aiotensor import _torch
-from aiotensor._dispatch import block
-from aiotensor._markers import READY, Marker, join
-from aiotensor._process import per_process
-from aiotensor._threads import Serial
+from aiotensor._base import _torch
+from aiotensor._base._core import poller_nap
+from aiotensor._base.process import per_process
+from aiotensor._completion.completion import READY, Completion, join
+from aiotensor._completion.dispatch import block
+from aiotensor._completion.threads import SerialExecutor
 from aiotensor.backends._base import Backend
+from aiotensor.backends._poller import Poller
 from aiotensor.backends._streams import StreamBackend, on_stream
-from aiotensor.backends._waiters import Waiters, outcome_of
+from aiotensor.backends._wait_threads import WaitThreads, wait_here
 
-# Collectives end roughly in order. A receive or a bare future may wait for anything.
-_collectives = per_process(lambda: Waiters("collective", limit=32))
-_transfers = per_process(lambda: Waiters("peer", limit=1024))
+if TYPE_CHECKING:  # some builds of torch have no distributed support
+    from torch.distributed import Work
+
+_Future = torch.futures.Future[Any]
+
+# Collectives end roughly in order, so a few threads are enough. A send, a receive or a bare future
+# may stay pending for any time, so each needs its own.
+_collective_threads = per_process(lambda: WaitThreads("collective", limit=32))
+_peer_threads = per_process(lambda: WaitThreads("peer", limit=1024))
+_poller = per_process(lambda: Poller("collective-poll"))
 
 # A send, a receive and a functional collective can each be waited for only once. A second wait
-# hangs, or returns early. So all share the first: by `Work`, and by storage.
-_waits = per_process(weakref.WeakKeyDictionary[Any, Marker])
+# hangs, or returns early. So later waiters share the first wait, which they find here by the `Work`
+# or by the tensor's storage. There is no lock: of the threads that race, `setdefault` gives all the
+# same completion, and only the thread whose completion that is calls torch's wait.
+_first_waits = per_process(weakref.WeakKeyDictionary[object, Completion])
 
 
-class _Shared(Marker):
-    """Keeps its error without a traceback, which would keep its own key in `_waits` alive."""
+class _SharedWait(Completion):
+    """A completion for `_first_waits`. It stores and returns copies of its error.
+
+    A copy has no traceback. A traceback would keep the weak key alive, and so the entry, for ever.
+    """
 
     def finish(self, error: BaseException | None = None) -> None:
         super().finish(copy.copy(error))
@@ -43,58 +62,118 @@ class _Shared(Marker):
 
 
 class DistributedBackend(Backend):
+    """`accelerator()` returns the back end for streams, and `place_value` fences a future's value.
+
+    They are arguments because the package that defines them imports this module.
+    """
+
     def __init__(
         self,
         accelerator: Callable[[], StreamBackend | None],
-        place_value: Callable[[object, torch.Stream | None], Marker],
+        place_value: Callable[[object, torch.Stream | None], Completion],
     ) -> None:
-        self._accelerator, self._place_value = accelerator, place_value
+        self._accelerator = accelerator
+        self._place_value = place_value
 
-    def claims(self, leaf: Any) -> bool:
+    def claims(self, leaf: object) -> bool:
         if type(leaf) is _torch.Future:  # made in C++, and so perhaps by a process group
             return torch.distributed.is_available() and torch.distributed.is_initialized()
         return isinstance(leaf, (_torch.WORKS, _torch.collective_type()))
 
-    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Marker]:
+    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Completion]:
         return [self._place(leaf, stream) for leaf in leaves]
 
-    def _place(self, leaf: Any, stream: torch.Stream | None) -> Marker:
+    def _place(self, leaf: Any, stream: torch.Stream | None) -> Completion:
         if isinstance(leaf, torch.Tensor):
             return self._place_tensor(leaf)
         if isinstance(leaf, _torch.Future):
             return self._place_future(leaf, stream)
-        if (known := _waits().get(leaf)) is not None:
-            return known
-        try:
-            future = leaf.get_future()
-        except RuntimeError:
-            if leaf.is_completed():  # for these, that means that the user has waited
-                return outcome_of(partial(_raise_if_failed, leaf))
-            if (first := _waits().setdefault(leaf, marker := _Shared())) is marker:
-                _transfers().start(partial(self._wait_through_streams, leaf.wait), marker)
+        return self._place_work(leaf)
+
+    def _place_work(self, work: "Work") -> Completion:
+        if (first := _first_waits().get(work)) is not None:
             return first
+        if (watchdog_result := _watchdog_result_of(work)) is not None:
+            return self._place_nccl(work, watchdog_result)
+        try:
+            future = work.get_future()
+        except RuntimeError:
+            return self._place_without_future(work)
 
         def wait() -> None:
             self._wait_through_streams(future.wait)
-            leaf.wait()  # only now, because with NCCL it lets the inputs be freed
+            # The `Work` may cover more than its future. It comes second, because waiting for it may
+            # let the inputs be freed.
+            self._wait_through_streams(work.wait)
 
-        return _collectives().start(wait)
+        return _collective_threads().start(wait)
 
-    def _place_future(self, future: Any, stream: torch.Stream | None) -> Marker:
+    def _place_without_future(self, work: "Work") -> Completion:
+        """For work such as gloo's sends and receives, which can be waited for only once."""
+        if work.is_completed():  # it says so only after the user's own wait
+            return wait_here(partial(_raise_if_failed, work))
+        ours = _SharedWait()
+        first = _first_waits().setdefault(work, ours)
+        if first is ours:
+            _peer_threads().start(partial(self._wait_through_streams, work.wait), ours)
+        return first
+
+    def _place_nccl(self, work: "Work", watchdog_result: _Future) -> Completion:
+        """Polls `work` until its kernels have ended or it has failed, and only then waits for it.
+
+        Its future will not do: that of coalesced work is finished and empty from the start. Nor
+        will an early `wait` on a private stream, which lets the inputs be freed while the kernels
+        read them. Neither hears of a time-out, which torch reports only to `watchdog_result`.
+        """
         backend = self._accelerator()
-        callers = backend.current_streams() if backend else []
+        completion = Completion()
+        start = time.perf_counter()
+        if backend is not None:
+            backend.refuse_capture(backend.current_streams())
+
+        def wait() -> None:
+            _raise_if_watchdog_failed(watchdog_result)
+            self._wait_through_streams(work.wait)
+            _raise_if_watchdog_failed(watchdog_result)  # an abort ends the kernels too
+
+        def poll() -> float | None:
+            """Returns the seconds until the next poll, or None once a thread has taken over."""
+            relaxed = backend.relaxed() if backend else contextlib.nullcontext()
+            # An exception here is a device fault, which `wait` meets again and reports.
+            with contextlib.suppress(Exception), relaxed:
+                if not watchdog_result.done() and not work.is_completed():
+                    return poller_nap(time.perf_counter() - start, 0)
+            _collective_threads().start(wait, completion)
+            return None
+
+        _poller().add(poll)
+        return completion
+
+    def _place_future(self, future: Any, stream: torch.Stream | None) -> Completion:
+        """Waits for `future`, and then fences its value on the streams that the caller has now."""
+        backend = self._accelerator()
+        callers_streams = backend.current_streams() if backend else []
 
         def wait() -> None:
             self._wait_through_streams(future.wait)
+            if backend and _hides_device_work(future, backend):
+                raise RuntimeError(
+                    "this future holds no tensors, so it does not tell when its kernels end, as "
+                    "with coalesced NCCL work: wait for the Work itself"
+                )
             with contextlib.ExitStack() as stack:
-                for current in callers:
+                for current in callers_streams:
                     stack.enter_context(on_stream(current))
-                _finish(self._place_value(future.value(), stream))
+                _block_on(self._place_value(future.value(), stream))
 
-        return _transfers().start(wait)
+        return _peer_threads().start(wait)
 
     def _wait_through_streams(self, wait: Callable[[], object]) -> None:
-        """On a device, torch's wait only makes the current streams wait. So we lend it our own."""
+        """Calls one of torch's waits, and blocks until the device work that it covers is done.
+
+        On a device, torch's wait returns at once, and only makes the current streams wait. So we
+        make private streams current for it, and then block on those.
+        """
         backend = self._accelerator()
         if backend is None:
             wait()
@@ -103,28 +182,35 @@ class DistributedBackend(Backend):
             for stream in streams:
                 stack.enter_context(on_stream(stream))
             wait()
-            _finish(join(backend.place(streams, None)))
+            _block_on(join(backend.place(streams, None)))
 
-    def _place_tensor(self, tensor: Any) -> Marker:
-        """Its wait may let the inputs be freed, so it must be the caller's stream that waits."""
+    def _place_tensor(self, tensor: Any) -> Completion:
+        """Waits for an `AsyncCollectiveTensor`.
+
+        torch's wait may let the collective's inputs be freed, for the caller's stream to reuse. So
+        that stream must be the one that waits, and not a private one.
+        """
         if tensor.completed:
             return READY  # the tensor inside it is a leaf of its own
         backend = None if tensor.is_cpu else self._accelerator()
         share_waits()
         trigger_wait = _as_this_thread(tensor.trigger_wait)
-        streams = [_torch.current_stream(tensor.get_device())] if backend else []
+        callers_stream = _torch.current_stream(tensor.get_device()) if backend else None
 
         def wait() -> None:
-            with on_stream(streams[0]) if streams else contextlib.nullcontext():
+            if backend is None or callers_stream is None:
                 trigger_wait()
-            if backend:
-                _finish(join(backend.place(streams, None, [tensor])))
+                return
+            with on_stream(callers_stream):
+                trigger_wait()
+            _block_on(join(backend.place([callers_stream], None, [tensor])))
 
         def wait_on_a_new_thread() -> None:
-            Serial("collective", linger=0).submit(partial(outcome_of, wait, done := Marker()))
-            _finish(done)
+            done = Completion()
+            SerialExecutor("collective", linger=0).submit(partial(wait_here, wait, done))
+            _block_on(done)
 
-        return _collectives().start(wait_on_a_new_thread)
+        return _collective_threads().start(wait_on_a_new_thread)
 
 
 class _CallInBackward(torch.autograd.Function):
@@ -140,55 +226,99 @@ class _CallInBackward(torch.autograd.Function):
 
 
 def _as_this_thread(fn: Callable[[], object]) -> Callable[[], object]:
-    """torch 2.9 keeps collectives by thread, and on any other its wait returns at once. But in
-    backward, it goes by the thread that ran forward. A thread remembers, so it must be new."""
+    """Returns a function that lets another thread call `fn` as if it were this thread.
+
+    torch 2.9 keeps its pending collectives by thread, and on any other thread their wait returns at
+    once. But during backward, torch goes by the thread that ran forward. So we run a tiny forward
+    here, whose backward calls `fn`. The other thread keeps that identity, so it must be a new one.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         output = _CallInBackward.apply(torch.zeros((), device="cpu", requires_grad=True), fn)
     return output.backward  # type: ignore[no-any-return]
 
 
-def _finish(marker: Marker) -> None:
-    block([marker.latch])
-    if (error := marker.error()) is not None:
+def _block_on(completion: Completion) -> None:
+    """Blocks this thread until `completion` finishes, and raises its error."""
+    block([completion.latch])
+    if (error := completion.error()) is not None:
         raise error
 
 
-def _raise_if_failed(work: Any) -> None:
+def _watchdog_result_of(work: Any) -> _Future | None:
+    """The future in which NCCL's watchdog reports success or failure. Other back ends have none."""
+    try:
+        result: _Future = work.get_future_result()
+    except RuntimeError:
+        return None
+    return result
+
+
+def _raise_if_watchdog_failed(watchdog_result: _Future) -> None:
+    if not watchdog_result.done():
+        return
+    name = _torch.work_result_name(watchdog_result.value())
+    if name != "SUCCESS":
+        raise torch.distributed.DistBackendError(
+            f"the collective failed with {name}, so its outputs are not valid: torch's log has more"
+        )
+
+
+def _hides_device_work(future: _Future, backend: StreamBackend) -> bool:
+    """Whether a finished future was made for device work, and has no tensor to stand for it."""
+    value = future.value()
+    if not isinstance(value, list) or value:
+        return False
+    # torch does not say whether a future has devices. If it has, its callbacks get other streams.
+    in_callback: list[torch.Stream] = []
+    future.add_done_callback(lambda _: in_callback.extend(backend.current_streams()))
+    return in_callback != backend.current_streams()
+
+
+def _raise_if_failed(work: "Work") -> None:
     if not work.is_success():
         raise RuntimeError("this Work has failed, as its own wait() reported")
 
 
 def share_waits() -> None:
-    """Call it before any thread of ours may use an `AsyncCollectiveTensor`."""
-    if (cls := _torch.collective_type()) and torch.distributed.is_initialized():
-        _share_waits(cls)
+    """Patches `AsyncCollectiveTensor`, once and for the whole process, so that threads share waits.
+
+    While one thread waits for a collective, torch lets any other read its unfinished output. So
+    call this before a thread of ours may use such a tensor.
+    """
+    tensor_type = _torch.collective_type()
+    if tensor_type and torch.distributed.is_initialized():
+        _patch_waits(tensor_type)
 
 
 @functools.cache
-def _share_waits(cls: Any) -> None:
-    """Mends `AsyncCollectiveTensor`, for the whole process.
+def _patch_waits(tensor_type: Any) -> None:
+    tensor_type.trigger_wait = _one_thread_at_a_time(tensor_type.trigger_wait)
+    tensor_type.wait = _one_thread_at_a_time(tensor_type.wait)
 
-    While one thread waits for a collective, torch lets any other read its unfinished output.
+
+def _one_thread_at_a_time(method: Callable[[Any], object]) -> Callable[[Any], object]:
+    """Wraps a wait method, so that it first blocks on any other thread's wait for the same storage.
+
+    A tensor and its views share a storage, and its entry in `_first_waits` acts as their lock. A
+    wait that succeeds removes its entry. One that fails leaves it, so every later use raises too.
     """
 
-    def shared(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(method)
-        def wait(tensor: Any) -> Any:
-            if tensor.completed or type(tensor.elem) is not torch.Tensor:  # done, or being traced
-                return method(tensor)
-            storage, mine = tensor.elem.untyped_storage(), _Shared()
-            while (first := _waits().setdefault(storage, mine)) is not mine:
-                _finish(first)
-            try:
-                return method(tensor)
-            except Exception as error:
-                mine.finish(error)  # and it stays, so that every later use raises too
-                raise
-            finally:
-                if mine.error() is None:
-                    del _waits()[storage]
-                    mine.finish()
+    @functools.wraps(method)
+    def wait(tensor: Any) -> object:
+        if tensor.completed or type(tensor.elem) is not torch.Tensor:  # done, or being traced
+            return method(tensor)
+        storage = tensor.elem.untyped_storage()
+        ours = _SharedWait()
+        while (first := _first_waits().setdefault(storage, ours)) is not ours:
+            _block_on(first)
+        try:
+            return method(tensor)
+        except Exception as error:
+            ours.finish(error)
+            raise
+        finally:
+            if ours.error() is None:
+                del _first_waits()[storage]
+                ours.finish()
 
-        return wait
-
-    cls.trigger_wait, cls.wait = shared(cls.trigger_wait), shared(cls.wait)
+    return wait

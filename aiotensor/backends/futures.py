@@ -1,4 +1,7 @@
-"""torch.futures.Future."""
+"""Waits for a `torch.futures.Future`, and then for the device work in its value.
+
+A finished future may only mean that its kernels are queued, so its value needs a fence too.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,27 +9,31 @@ from typing import Any
 
 import torch
 
-from aiotensor import _torch
-from aiotensor._markers import Marker
+from aiotensor._base import _torch
+from aiotensor._completion.completion import Completion
 from aiotensor.backends._base import Backend
 
 
 class FuturesBackend(Backend):
-    """A finished future may only mean that kernels are queued, so its value is fenced in turn."""
+    """`place_value(value, stream)` fences a future's value, through the back ends that it needs."""
 
-    def __init__(self, place_value: Callable[[object, torch.Stream | None], Marker]) -> None:
+    def __init__(self, place_value: Callable[[object, torch.Stream | None], Completion]) -> None:
         self._place_value = place_value
 
-    def claims(self, leaf: Any) -> bool:
+    def claims(self, leaf: object) -> bool:
         return isinstance(leaf, _torch.Future)
 
-    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Marker]:
-        markers = [Marker() for _ in leaves]
-        for future, marker in zip(leaves, markers, strict=True):
-            future.add_done_callback(partial(self._finished, marker, stream))
-        return markers
+    def place(
+        self, leaves: Sequence[torch.futures.Future[Any]], stream: torch.Stream | None
+    ) -> list[Completion]:
+        completions = [Completion() for _ in leaves]
+        for future, completion in zip(leaves, completions, strict=True):
+            future.add_done_callback(partial(self._fence_value, completion, stream))
+        return completions
 
-    def _finished(self, marker: Marker, stream: torch.Stream | None, future: Any) -> None:
+    def _fence_value(
+        self, completion: Completion, stream: torch.Stream | None, future: torch.futures.Future[Any]
+    ) -> None:
         """Runs on the thread that completes the future, or inline if it was complete.
 
         If the future knows its devices, torch has made the current streams wait for its work. So
@@ -38,6 +45,6 @@ class FuturesBackend(Backend):
             if stream is not None:
                 parts.append(self._place_value(value, stream))
         except BaseException as error:
-            marker.finish(error)
+            completion.finish(error)
         else:
-            marker.follow(parts)
+            completion.follow(parts)

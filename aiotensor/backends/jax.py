@@ -1,4 +1,7 @@
-"""JAX's arrays. They have no callback, so a thread waits for them."""
+"""Waits for JAX arrays. JAX has no callback for that, so a thread of ours blocks on them.
+
+We never import JAX. If there is an array, the user has done so, and it is in `sys.modules`.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -7,43 +10,48 @@ from typing import Any
 
 import torch
 
-from aiotensor._markers import Marker
-from aiotensor._nest import is_jax_array
-from aiotensor._process import per_process
+from aiotensor._base.process import per_process
+from aiotensor._completion.completion import Completion
+from aiotensor._trees.nest import is_jax_array
 from aiotensor.backends._base import Backend
-from aiotensor.backends._waiters import Waiters, outcome_of
+from aiotensor.backends._wait_threads import WaitThreads, wait_here
 
-_waiters = per_process(lambda: Waiters("jax-wait", limit=32))
+_wait_threads = per_process(lambda: WaitThreads("jax-wait", limit=32))
 
 
 class JaxBackend(Backend):
-    def claims(self, leaf: Any) -> bool:
+    def claims(self, leaf: object) -> bool:
         return is_jax_array(leaf)
 
-    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Marker]:
-        _check(leaves)
-        # It is ready after a failure too. An array of random keys cannot say.
-        if all(getattr(array, "is_ready", bool)() for array in leaves):
-            return [outcome_of(partial(_wait, leaves))]
-        return [_waiters().start(partial(_wait, leaves))]
+    def place(self, leaves: Sequence[Any], stream: torch.Stream | None) -> list[Completion]:
+        _require_waitable(leaves)
+        if all(_is_known_ready(array) for array in leaves):
+            # A failed array is ready too. This wait returns at once, and finds the error.
+            return [wait_here(partial(_wait, leaves))]
+        return [_wait_threads().start(partial(_wait, leaves))]
 
-    def fetch(self, leaves: Sequence[Any], values: dict[int, Any]) -> Marker:
-        def copy() -> None:
+    def fetch(self, leaves: Sequence[Any], values: dict[int, Any]) -> Completion:
+        def copy_to_host() -> None:
             _wait(leaves)
             jax, numpy = sys.modules["jax"], sys.modules["numpy"]
             for array in leaves:
-                is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-                values[id(array)] = array if is_key else numpy.array(array)
+                is_random_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+                values[id(array)] = array if is_random_key else numpy.array(array)
 
-        _check(leaves)
-        return _waiters().start(copy)
+        _require_waitable(leaves)
+        return _wait_threads().start(copy_to_host)
 
 
-def _check(arrays: Sequence[Any]) -> None:
+def _is_known_ready(array: Any) -> bool:
+    """An array of random keys has no `is_ready`, and so counts as pending."""
+    return hasattr(array, "is_ready") and array.is_ready()
+
+
+def _require_waitable(arrays: Sequence[Any]) -> None:
     for array in arrays:
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise TypeError("cannot wait inside a traced JAX function: wait for its result")
-        if array.is_deleted():  # first, because `is_ready` would crash
+        if array.is_deleted():  # `is_ready` would crash the process
             raise ValueError(
                 "this JAX array was deleted or donated: wait for the result that took its place"
             )
@@ -51,5 +59,5 @@ def _check(arrays: Sequence[Any]) -> None:
 
 def _wait(arrays: Sequence[Any]) -> None:
     for array in arrays:
-        _check([array])
+        _require_waitable([array])  # the user may have donated it since the wait began
         array.block_until_ready()

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from aiotensor import fence, item, ready, run_in_worker, to_device, to_host, tolist
+from aiotensor.backends import distributed
 from tests.backends.kinds import Functional, all_reduce, functional_sum, send_threes
 from tests.backends.peer import own
 from tests.helpers import PATIENCE, eventually, full, soon, still_waiting, turns
@@ -113,6 +114,24 @@ async def test_nobody_can_read_unreduced_data_while_we_wait(peer, spawn):
     await waiter
     await soon(lambda: len(seen) == 3)
     assert seen == [3, 3, 3]
+
+
+@one_loop
+async def test_a_wait_inside_a_call_is_shared_with_other_threads(peer, spawn):
+    """Only the call itself can have patched torch, if this test runs alone."""
+
+    def reduce_and_wait():
+        sums.append(functional_sum())
+        sums[0].wait()
+
+    sums = []
+    call = spawn(run_in_worker(reduce_and_wait))
+    try:
+        await soon(lambda: sums and sums[0].elem.untyped_storage() in distributed._first_waits())
+    finally:
+        peer.do(all_reduce)
+    assert sums[0].tolist() == [3, 3]
+    await call
 
 
 @one_loop

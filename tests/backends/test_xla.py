@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import aiotensor
-from aiotensor import DeviceError, _torch_xla, fence, ready, to_host
+from aiotensor import DeviceError, fence, ready, to_host
+from aiotensor._base import _torch_xla
 from tests.backends.kinds import Xla, slow_xla, xla_has_finished
 from tests.helpers import PATIENCE, eventually, soon, turns
 
@@ -97,7 +98,7 @@ def compiler(monkeypatch):
 
     gate, real = threading.Event(), _torch_xla.compile_graph
     gate.threads = []
-    aiotensor.backends.xla._runtime()._known.clear()
+    aiotensor.backends.xla._runtime()._compiled.clear()
     monkeypatch.setattr(_torch_xla, "compile_graph", compile_graph)
     yield gate
     gate.set()
@@ -301,7 +302,7 @@ async def test_a_new_tensor_never_gets_an_old_ones_wait(compiler, xla):
     assert not any(map(_torch_xla.is_pending, tensors))
 
 
-async def test_the_loop_stands_still_while_a_compile_takes_its_graph(monkeypatch, spawn):
+async def test_the_loop_is_paused_while_a_compile_takes_its_graph(monkeypatch, spawn):
     def compile_graph(outputs):
         before = len(beats)
         threading.Event().wait(0.05)  # a loop that was running would beat many times
@@ -309,7 +310,7 @@ async def test_the_loop_stands_still_while_a_compile_takes_its_graph(monkeypatch
         real(outputs)
 
     beats, moved, real = [], [], _torch_xla.compile_graph
-    aiotensor.backends.xla._runtime()._known.clear()
+    aiotensor.backends.xla._runtime()._compiled.clear()
     monkeypatch.setattr(_torch_xla, "compile_graph", compile_graph)
     waiter = spawn(ready(slow_xla()))
     await soon(lambda: beats.append(None) or waiter.done)

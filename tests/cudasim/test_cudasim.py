@@ -65,12 +65,21 @@ def test_streams_are_independent_until_one_waits_for_the_other():
 
 @pytest.mark.parametrize("blocking", [False, True])
 def test_only_a_blocking_event_sleeps(blocking):
-    torch.cuda._sleep(200_000_000)
+    def watch():
+        """A thread that spins is always runnable, however little of a core it gets."""
+        for _ in range(20):
+            time.sleep(0.005)
+            states.append(status.read_text().rpartition(") ")[2][0])
+        gate.open()
+
+    status = Path(f"/proc/self/task/{threading.get_native_id()}/stat")
+    states, gate = [], Gate()
     event = recorded(blocking=blocking)
-    cpu, wall = time.thread_time(), time.perf_counter()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     event.synchronize()
-    share = (time.thread_time() - cpu) / (time.perf_counter() - wall)
-    assert (share < 0.1) == blocking
+    watcher.join()
+    assert (states.count("S") > 10) == blocking
 
 
 @pytest.mark.parametrize("recorded_use", [False, True])
@@ -123,8 +132,8 @@ def test_a_relaxed_thread_may_query_during_another_threads_capture():
         (
             "from tests.cudasim.gate import Gate\n"
             "bad, held = torch.zeros((), device='cuda'), torch.cuda.Stream(); Gate(held)\n"
-            "e = torch.cuda.Event(blocking=True); e.record(held)\n"
-            "threading.Timer(0.05, torch._assert_async, [bad]).start(); e.synchronize()",
+            "e = held.record_event(); torch._assert_async(bad)\n"
+            "while not e.query(): pass",
             "device-side assert",
         ),
         (

@@ -1,121 +1,162 @@
-"""The waits, keep-alives and capture guards, by file.
+"""The waits, keep-alives and capture guards. Each is `Guard(where, edit, tests)`.
 
-Each is its text, what to put in its place, and the test file, perhaps with a `-k` word, that
-then fails.
+where: The function that has the guard, as `Class.method` or `function`. It is searched for in the
+    whole package, so it needs its module in front only if that leaves two targets. A class or a
+    module will do too.
+edit: How to take the guard out: see python_edits.py and cpp_edits.py. Name functions, attributes
+    and parameters, but no local variable.
+tests: The file whose CUDA tests then fail, as `ready` for test_ready.py. With ` -k word` after it,
+    the tests that have that word in their name, whether or not they use CUDA.
 """
 
-# fmt: off
-GUARDS = {
-    "aiotensor/backends/_streams.py": [
-        ("event.wait(relay.stream)", "pass", "ready"),
-        ("[*leaves, *also_held]", "[*also_held]", "ready"),
-        ("[*leaves, *also_held]", "[*leaves]", "transfers"),
-        ("part.record_stream(stream)", "pass", "transfers"),
-        ("mark_fragile(part)", "pass", "process -k fault"),
-        ("self._lock, self.relaxed():", "self._lock:", "capture"),
-    ],
-    "aiotensor/backends/__init__.py": [
-        ("queue.place((x,))", "queue.place(())", "ready"),
-    ],
-    "aiotensor/backends/accelerator.py": [
-        (" or self._never_late:", ":", "driver"),
-        ("raise Capturing", "pass", "capture"),
-        ("self._backend.relaxed(), contextlib", "contextlib", "capture"),
-        ("with self._backend.relaxed():\n                return", "if True:\n                return", "capture"),
-        ("with self._backend.relaxed():\n            while", "if True:\n            while", "capture"),
-        ("if self.capturing():\n                self._serve_soon", "if False:\n                self._serve_soon", "capture"),
-    ],
-    "aiotensor/backends/distributed.py": [
-        ("_finish(join(backend.place(streams, None)))", "pass", "distributed"),
-        ("_finish(join(backend.place(streams, None, [tensor])))", "pass", "distributed"),
-        ("_finish(self._place_value(future.value(), stream))", "pass", "distributed"),
-    ],
-    "aiotensor/backends/futures.py": [
-        ("[self._place_value(value, None)]", "[]", "ready"),
-        ("parts.append(self._place_value(value, stream))", "pass", "ready"),
-    ],
-    "aiotensor/_calls.py": [
-        ("block([inputs.latch, self._marker.latch])", "pass", "worker"),
-        ("follow([outputs])", "follow([])", "worker"),
-    ],
-    "aiotensor/_markers.py": [
-        ("dispatcher().add(self.latch, new_token(), let_go)", "pass", "ready"),
-        ("leak(list(held))", "pass", "process -k fault"),
-        ("        _keep_fragile()\n", "", "process -k fault"),
-        ("after_fork(_keep_fragile)", "", "process -k fork"),
-    ],
-    "aiotensor/_copies.py": [
-        ("queue.refuse_capture()", "pass", "capture"),
-        ("with backend.relaxed():", "if True:", "capture"),
-    ],
-    "aiotensor/_staging.py": [
-        ("block([marker.latch])", "pass", "transfers"),
-        ("[*pieces, *also_held]", "[*also_held]", "transfers"),
-        ("mark_fragile(self._buffer)", "pass", "process -k fault"),
-    ],
-    "aiotensor/_download.py": [
-        ("submit(job, after=queued)", "submit(job)", "transfers"),
-        ("wait(queued, {})", "wait(join([]), {})", "transfers"),
-        ("join([others, guard(", "join([guard(", "distributed"),
-        ("return tensor.clone()", "return tensor", "transfers"),
-    ],
-    "aiotensor/_upload.py": [
-        ("backends.place(sources)", "READY", "transfers"),
-        ("queue.refuse_capture()", "pass", "capture"),
-        ("return self._copied", "return READY", "transfers"),
-        ("pieces, self._sources)", "pieces)", "transfers"),
-        ("hand_over(tensor, callers_stream)", "pass", "transfers"),
-        ("mark_fragile(source)", "pass", "process -k fault"),
-    ],
-    "aiotensor/_worker.py": [
-        ("event.wait(stream)", "pass", "worker"),
-        ("if _torch.is_pinned(t)]", "if False]", "worker"),
-        (".leaves, *self._inputs]", ".leaves]", "worker"),
-        ("leaves.append(self._stream)", "pass", "worker"),
-        ("hand_over_nest(result, self._callers_stream)", "pass", "worker"),
-    ],
-    "aiotensor/_pipeline/devices.py": [
-        ("drive(wait(backends.place(unmoved), None))", "pass", "pipeline_devices"),
-        ("finish(job.prepare())", "job.prepare()", "pipeline_devices"),
-        ("job.settle(None)", "pass", "pipeline_devices"),
-        ("job.settle(result)", "job.settle(None)", "pipeline_devices"),
-    ],
-    "aiotensor/_pipeline/running.py": [
-        ("hand_over_nest(item, stream)", "pass", "pipeline_devices"),
-    ],
-    "aiotensor/_serving/batcher.py": [
-        ("written.latch.status != DONE", "False", "batcher_devices"),
-        ("if self._threaded or not s.stream_id else None", "", "batcher_devices"),
-        ("hand_over_nest(outcome, stream)", "pass", "batcher_devices"),
-    ],
-    "aiotensor/_serving/engine.py": [
-        ("await wait(landing, None)", "pass", "batcher_devices"),
-        ("while self._landing:", "while False:", "batcher_devices"),
-        ("await wait(readable, None)", "pass", "batcher_devices"),
-        ("job.settle(None)", "pass", "batcher_devices"),
-    ],
-    "aiotensor/_offload/hooks.py": [
-        (" or queue.lane.capturing()", "", "offload"),
-    ],
-    "aiotensor/_offload/parcel.py": [
-        ("self.join(side)", "pass", "offload"),
-        ("after.join(side)", "pass", "offload"),
-        ("{self.stream, *owners}", "{*owners}", "offload"),
-        ("{self.stream, *owners}", "{self.stream}", "offload"),
-        ("self._upload.join(stream)", "pass", "offload"),
-        ("backend.place([side], None, [held])", "pass", "offload"),
-        ("hand_over(tensor, stream)", "pass", "offload"),
-        ("mark_fragile(self._host)", "pass", "process -k fault"),
-        (" or queue.lane.capturing()", "", "offload"),
-    ],
-    "csrc/cuda.cpp": [
-        ("mode_ = kCaptureModeRelaxed", "mode_ = 0", "capture"),
-        ("max_events = Lane::kNeverLate", "max_events += 0", "driver"),
-    ],
-    "csrc/lane.cpp": [
-        ("if (!capturing && unrecorded_", "if (unrecorded_", "capture"),
-    ],
-    "csrc/module.cpp": [
-        ("if (self->capturing()) throw Capturing();", "", "capture"),
-    ],
-}
+from tests.mutants.cpp_edits import ReplaceCpp
+from tests.mutants.mutant import Guard
+from tests.mutants.python_edits import Drop, DropItem, Force, Replace, ReplaceArgument
+
+FAULT = "process -k fault"
+
+COMPLETIONS = [
+    Guard("DeviceCompletion.__del__", Drop("dispatcher"), "ready"),
+    Guard("completion._release", Drop("leak"), FAULT),
+    Guard("_release", Drop("_leak_tracked"), FAULT),
+    Guard("completion", Drop("after_fork", "_leak_tracked"), "process -k fork"),
+]
+
+STREAMS = [
+    Guard("fence_cuda_tensor", ReplaceArgument("place", 0, "()"), "ready"),
+    Guard("fence_cuda_tensor", Force("foreign_context", False), "contexts"),
+    Guard("StreamBackend.place", DropItem("leaves"), "ready"),
+    Guard("StreamBackend.place", DropItem("also_held"), "transfers"),
+    Guard("StreamBackend.place", Replace("_relay_stream", "None"), "contexts"),
+    Guard("StreamBackend.require_shareable_streams", Force("foreign_context", False), "contexts"),
+    Guard("StreamBackend.require_shared_events", Force("takes_primary_events", False), "contexts"),
+    Guard("StreamBackend._relay_event", DropItem("relaxed"), "capture"),
+    Guard("StreamBackend._relay_stream", Replace("_depends_on_context", "False"), "contexts"),
+    Guard("Relays._place", Drop("wait"), "ready"),
+    Guard("record_stream", Drop("record_stream"), "transfers"),
+    Guard("record_stream", Drop("leak_after_fault"), FAULT),
+]
+
+PORTABLE_WAITER = [
+    Guard("PortableStreamWaiter.place", Force("_never_late", False), "driver -k per_thread"),
+    Guard("PortableStreamWaiter.place", Drop("Capturing"), "capture"),
+    Guard("PortableStreamWaiter._finish_passed", DropItem("relaxed"), "capture"),
+    Guard("PortableStreamWaiter._is_idle", DropItem("relaxed"), "capture"),
+    Guard("PortableStreamWaiter._recorder_visit", Replace("capturing", "False"), "capture"),
+]
+
+COLLECTIVES_AND_FUTURES = [
+    Guard("DistributedBackend._wait_through_streams", Drop("_block_on"), "distributed"),
+    Guard("DistributedBackend._place_tensor", Drop("_block_on", "place"), "distributed"),
+    Guard("DistributedBackend._place_future", Drop("_block_on"), "distributed"),
+    Guard("DistributedBackend._place_future", Force("_hides_device_work", False), "nccl"),
+    Guard("DistributedBackend._place_nccl", Replace("is_completed", "True"), "nccl"),
+    Guard("DistributedBackend._place_nccl", Replace("watchdog_result.done", "False"), "nccl"),
+    Guard("FuturesBackend._fence_value", DropItem("_place_value"), "ready"),
+    Guard("FuturesBackend._fence_value", Drop("_place_value", "stream"), "ready"),
+]
+
+WORKERS = [
+    Guard("Call.execute", Drop("block"), "worker"),
+    Guard("Call.execute", ReplaceArgument("follow", 0, "[]"), "worker"),
+    Guard("Job.execute", Replace("settle", "READY"), "pipeline_devices -k call_that_raises"),
+    Guard("UserCall.__init__", Drop("require_shareable_streams"), "contexts"),
+    Guard("UserCall.__init__", Drop("share_waits"), "distributed -k wait_inside_a_call"),
+    Guard("UserCall.prepare", Force("is_pinned", False), "worker"),
+    Guard("UserCall.prepare", DropItem("_bound_arguments"), "worker"),
+    Guard("UserCall.run", Drop("raise_if_faulted"), FAULT),
+    Guard("UserCall.execute_async", Drop("settle"), "batcher_devices"),
+    Guard("UserCall.settle", Replace("_inputs", "[]"), "worker"),
+    Guard("UserCall.settle", Force("_fences_result", False), "pipeline_devices"),
+    Guard("UserCall.settle", Drop("append", "_stream"), "worker"),
+    Guard("UserCall.settle", Drop("record_stream_in_nest"), "worker"),
+    Guard("UserCall._switch_to", Drop("wait"), "worker"),
+]
+
+CUDA_GRAPHS = [
+    Guard("_torch_graphs.install", Drop("before_run"), "graphs"),
+    Guard("call_and_copy_graph_outputs", Replace("this_threads_managers", "[]"), "graphs"),
+    Guard("_with_clones", Replace("output_addresses", "set()"), "graphs"),
+    Guard("graphs", Replace("RLock", "lambda: threading.Semaphore(9)"), "graphs -k take_turns"),
+    Guard("_Turns.begin", Drop("wait"), "graphs -k take_turns"),
+    Guard("_Turns.end", Drop("record"), "graphs -k take_turns"),
+]
+
+PIPELINES = [
+    Guard("_move", Drop("wait"), "pipeline_devices"),
+    Guard("devices._launch", Force("block", False), "pipeline_devices"),
+    Guard("Items._follow_the_consumer", Drop("record_stream_in_nest"), "pipeline_devices"),
+]
+
+BATCHERS = [
+    Guard("StreamRunner._read_oldest", Drop("wait"), "stream_batcher"),
+    Guard("BatcherBase.__aenter__", Force("_threaded", True), "batcher_devices"),
+    Guard("BatcherBase._add", Force("DONE", False), "batcher_devices"),
+    Guard("Batcher._unwrap", Drop("record_stream_in_nest"), "batcher_devices"),
+    Guard("Caller.call", Drop("wait"), "batcher_devices"),
+    Guard("Caller._call", Force("_unread_outputs", False), "batcher_devices"),
+    Guard("Caller._call", Replace("prepare", "READY"), "batcher_devices -k pinned_item"),
+]
+
+TRANSFERS = [
+    Guard("Copying.__enter__", Drop("refuse_capture"), "capture"),
+    Guard("Copying.__enter__", Replace("CAPTURE_MODE_RELAXED", "0"), "capture"),
+    Guard("_pin_slab", DropItem("relaxed"), "capture"),
+    Guard("_finish_inline", Drop("wait"), "transfers"),
+    Guard("start_on_streams", ReplaceArgument("submit", "after", "join([])"), "transfers"),
+    Guard("_Download.queue_reads", ReplaceArgument("place", 2, "[]"), "transfers"),
+    Guard("_Download.queue_reads", DropItem("place_leaves"), "distributed"),
+    Guard("_start_read", ReplaceArgument("place", 0, "()"), "transfers"),
+    Guard("_finish_as_tensor", Drop("wait"), "transfers"),
+    Guard("small._finish_as_list", Drop("wait"), "transfers"),
+    Guard("start_small_upload", Force("DONE", False), "transfers"),
+    Guard("start_small_upload", Drop("hand_over"), "transfers"),
+    Guard("start_upload", Replace("place", "READY"), "transfers"),
+    Guard("start_upload", Drop("refuse_capture"), "capture"),
+    Guard("_Upload.start_inline", Drop("_fence"), "transfers"),
+    Guard("_Upload.start_inline", Drop("hand_over"), "transfers"),
+    Guard("_Upload.run", Drop("hand_over"), "transfers"),
+    Guard("_Upload._fence", ReplaceArgument("place", 2, "[]"), "transfers"),
+    Guard("results._release", Force("has_faulted", False), FAULT),
+    Guard("TorchCopier._start_chunk", Drop("block"), "transfers -k portable"),
+]
+
+OFFLOAD = [
+    Guard("Offload._storage_for", Force("capturing", False), "offload"),
+    Guard("SideStreamCopy.__init__", Drop("_event.make_wait"), "offload"),
+    Guard("SideStreamCopy.__init__", Drop("after.make_wait"), "offload"),
+    Guard("SideStreamCopy.__init__", Drop("place"), "offload"),
+    Guard("SideStreamCopy.release_memory", DropItem("self.stream"), "offload"),
+    Guard("SideStreamCopy.release_memory", DropItem("allocating_streams"), "offload"),
+    Guard("OffloadedStorage.start_download", Force("capturing", False), "offload"),
+    Guard("OffloadedStorage.start_download", Drop("leak_after_fault"), FAULT),
+    Guard("OffloadedStorage.view", Drop("make_wait"), "offload"),
+    Guard("OffloadedStorage.view", Drop("record_stream"), "offload"),
+]
+
+CORE = [
+    Guard("class Scope", ReplaceCpp("kCaptureModeRelaxed", "0"), "capture"),
+    Guard("Device::waiter", ReplaceCpp("StreamWaiter::kNeverLate", "max_events"), "driver"),
+    Guard("StreamWaiter::recorder_visit", ReplaceCpp("stream_->capturing()", "false"), "capture"),
+    Guard(
+        "StreamWaiter::place",
+        ReplaceCpp("pollers_.poller->add(shared_from_this())", ""),
+        "polling -k blocked_loop",
+    ),
+    Guard("class Staging", ReplaceCpp("note(wait_for(slot.copied))", ""), "transfers"),
+    Guard("bind_cuda", ReplaceCpp("throw Capturing()", "{}"), "capture"),
+]
+
+GUARDS = [
+    *COMPLETIONS,
+    *STREAMS,
+    *PORTABLE_WAITER,
+    *COLLECTIVES_AND_FUTURES,
+    *WORKERS,
+    *CUDA_GRAPHS,
+    *PIPELINES,
+    *BATCHERS,
+    *TRANSFERS,
+    *OFFLOAD,
+    *CORE,
+]

@@ -1,7 +1,7 @@
 // Many producers, streams, cancellations and shutdowns against the core's queue logic, for the
 // sanitizers. The streams are fakes, so it needs neither CUDA nor Python.
+#include <poll.h>
 #include <atomic>
-#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -9,8 +9,10 @@
 #include <thread>
 #include <vector>
 
-#include "counters.h"
-#include "lane.h"
+#include "stress.h"
+#include "sync/counters.h"
+#include "sync/pollers.h"
+#include "sync/stream_waiter.h"
 
 using namespace aiotensor;
 
@@ -19,16 +21,9 @@ namespace {
 constexpr int kRounds = 40, kStreams = 4, kProducers = 6, kFences = 400;
 constexpr Status kOutOfMemory = 2, kFault = 700;
 
-void require(bool condition, const char* what) {
-  if (condition) return;
-  std::fprintf(stderr, "failed: %s\n", what);
-  std::abort();
-}
-
 // Work is a count. An event is the count at which it was recorded.
 struct Device {
   std::mutex mutex;
-  std::condition_variable advanced;
   long queued = 0, done = 0;
   bool faulted = false;
 
@@ -40,7 +35,6 @@ struct Device {
     std::lock_guard lock(mutex);
     faulted |= fault;
     if (!faulted && done < queued) done += (queued - done + 1) / 2;
-    advanced.notify_all();
   }
   Status status(long point) {
     std::lock_guard lock(mutex);
@@ -57,7 +51,7 @@ class FakeStream : public Stream {
   }
   ~FakeStream() override { --live_streams; }
 
-  bool capturing() override { return false; }
+  bool capturing() override { return ++capture_checks_ % 3 == 0; }
   Status query() override { return device_->status(queued()); }
   Status record(Event& event) override {
     if (++attempts_ % 16 == 0) return kOutOfMemory;
@@ -66,12 +60,6 @@ class FakeStream : public Stream {
     return kDone;
   }
   Status query(Event event) override { return device_->status(*static_cast<long*>(event)); }
-  Status wait(Event event) override {
-    const long point = *static_cast<long*>(event);
-    std::unique_lock lock(device_->mutex);
-    device_->advanced.wait(lock, [&] { return device_->done >= point || device_->faulted; });
-    return device_->done >= point ? kDone : kFault;
-  }
   void release(Event event) override {
     --live_events;
     delete static_cast<long*>(event);
@@ -83,12 +71,12 @@ class FakeStream : public Stream {
     return device_->queued;
   }
   const std::shared_ptr<Device> device_;
-  int attempts_ = 0;  // a lane records on one thread at a time
+  int attempts_ = 0, capture_checks_ = 0;  // a stream waiter records on one thread at a time
 };
 
 struct Queue {
   std::shared_ptr<Device> device;
-  std::shared_ptr<Lane> lane;
+  std::shared_ptr<StreamWaiter> waiter;
 };
 
 struct Wait {
@@ -97,9 +85,20 @@ struct Wait {
   bool cancelled;
 };
 
+// Sleeps until there are tokens, as an event loop does.
+void run_loop(Mailbox& mailbox, InlinePoller& poller) {
+  pollfd watched[] = {{mailbox.fileno(), POLLIN, 0}, {poller.fileno(), POLLIN, 0}};
+  while (!mailbox.wait(Seconds(0))) {
+    require(poll(watched, 2, 30'000) > 0, "a loop is woken");
+    if (watched[1].revents) poller.poll();
+  }
+}
+
 void produce(std::vector<Queue> queues, unsigned seed) {
   std::mt19937 chance(seed);
-  const auto mailbox = make<Mailbox>(false);
+  const bool as_loop = seed % 3 == 0, polls_inline = seed % 3 != 1;
+  const auto mailbox = make<Mailbox>(as_loop);
+  InlinePoller poller(as_loop);
   std::map<Token, Wait> waits;
   int wanted = 0;
   for (Token token = 0; token < kFences; ++token) {
@@ -108,19 +107,20 @@ void produce(std::vector<Queue> queues, unsigned seed) {
     for (auto count = 1 + chance() % 2; count > 0; --count) {
       const Queue& queue = queues[chance() % kStreams];
       wait.covers.emplace_back(queue.device, queue.device->launch());
-      if (auto latch = queue.lane->place()) parts.push_back(latch);
-      if (chance() % 8 == 0) queue.lane->poll();
+      if (auto latch = queue.waiter->place()) parts.push_back(latch);
+      if (chance() % 8 == 0) queue.waiter->poll();
     }
     wait.latch->follow(parts);
     wait.latch->notify(mailbox, token);
+    if (polls_inline) poller.watch(*wait.latch);
     wait.latch->notify(make<Mailbox>(token % 2), token + kFences);  // a loop that has closed
     wait.cancelled ? wait.latch->forget(token) : void(++wanted);
     waits.emplace(token, std::move(wait));
   }
-  queues.clear();             // the lanes may now be left to their own threads
+  queues.clear();             // the stream waiters may now be left to the pollers
   if (seed % 5 == 0) return;  // a shutdown, with waits pending
   while (wanted > 0) {
-    mailbox->wait(Seconds(30));
+    as_loop ? run_loop(*mailbox, poller) : poller.wait(*mailbox, Seconds(30));
     const std::vector<Token> tokens = mailbox->take();
     require(!tokens.empty(), "no wait is lost");
     for (const Token token : tokens) {
@@ -139,10 +139,11 @@ void produce(std::vector<Queue> queues, unsigned seed) {
 void run_round(unsigned round) {
   std::vector<Queue> queues;
   std::vector<std::shared_ptr<Device>> devices;
+  const Pollers pollers(Seconds(round % 2 ? 1e-5 : 1e-2));
   for (int i = 0; i < kStreams; ++i) {
     const auto device = devices.emplace_back(std::make_shared<Device>());
-    const Seconds linger(round % 2 ? 1e-5 : 1e-2);
-    queues.push_back({device, make<Lane>(std::make_unique<FakeStream>(device), 1 + 8 * i, linger)});
+    queues.push_back(
+        {device, make<StreamWaiter>(std::make_unique<FakeStream>(device), 1 + 8 * i, pollers)});
   }
   std::vector<std::thread> producers;
   for (unsigned i = 0; i < kProducers; ++i) {
@@ -151,18 +152,23 @@ void run_round(unsigned round) {
   queues.clear();
   const auto deadline = std::chrono::steady_clock::now() + Seconds(60);
   for (unsigned step = 0; live_streams > 0; ++step) {
-    require(std::chrono::steady_clock::now() < deadline, "every lane ends");
+    require(std::chrono::steady_clock::now() < deadline, "every waiter ends");
     devices[step % kStreams]->advance(round % 3 == 0 && step == 10);
     std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
   for (std::thread& producer : producers) producer.join();
+  while (counters::waiter_threads() > 0) {
+    require(std::chrono::steady_clock::now() < deadline, "every poller ends");
+    std::this_thread::yield();
+  }
 }
 
 }  // namespace
 
 int main() {
   for (unsigned round = 0; round < kRounds; ++round) run_round(round);
+  stress_staging();
   require(live_events == 0, "every event is released");
-  require(counters::pending_waits() == 0 && counters::waiter_threads() == 0, "the counts balance");
+  require(counters::pending_waits() == 0, "the counts balance");
   std::printf("%ld waits slept\n", static_cast<long>(counters::finished_waits()));
 }

@@ -24,7 +24,7 @@ import torch
 import uvloop
 
 import aiotensor
-from aiotensor._staging import MAX_PINNED
+from aiotensor._transfers.buffers import MAX_PINNED
 from tests.cudasim import SIMULATED, stat
 from tests.helpers import LOOPS, descriptors, eventually, full, native_threads, run
 from tests.soak import operations
@@ -46,10 +46,10 @@ SLACK = {
 
 
 class Churn:
-    def __init__(self, batcher, worker):
+    def __init__(self, batcher, worker, **shared):
         self.counts = {loop: collections.Counter() for loop in LOOPS}
         self._numbers = itertools.count()
-        self._batcher, self._worker = batcher, worker
+        self._batcher, self._worker, self._others = batcher, worker, shared
         self._streams = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
         self._shared = collections.deque(maxlen=1)
 
@@ -73,6 +73,7 @@ class Churn:
             shared=self._shared,
             worker=self._worker,
             batchers=[self._batcher, *batchers],
+            **self._others,
         )
 
     async def _one_loop(self, chance, counts):
@@ -191,14 +192,19 @@ def churn(count, seed, phases=PHASES):
     logging.getLogger().addHandler(logged := logging.Handler(logging.WARNING))
     records, samples = [], []
     logged.emit = lambda record: records.append(logged.format(record))
+    sys.unraisablehook = lambda hook: records.append(f"{hook.exc_value!r} in {hook.object!r}")
     loops = -(-count // (phases * len(LOOPS) * TASKS * STEPS))
     full(0)
     with (
         anyio.from_thread.start_blocking_portal(name="host") as host,
         host.wrap_async_context_manager(aiotensor.Worker(stream=torch.cuda.Stream())) as worker,
         host.wrap_async_context_manager(aiotensor.Batcher(operations.model)) as batcher,
+        host.wrap_async_context_manager(aiotensor.Batcher(list, max_size=3)) as echo,
+        host.wrap_async_context_manager(
+            aiotensor.StreamBatcher(operations.step, max_size=8, release=operations.release)
+        ) as streamer,
     ):
-        state = Churn(batcher, worker)
+        state = Churn(batcher, worker, echo=echo, streamer=streamer)
         for phase in range(phases):
             state.phase(f"{seed} {phase}", loops)
             state.settle()

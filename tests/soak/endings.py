@@ -52,6 +52,18 @@ async def batcher(step, device):
         await _several(client)
 
 
+async def streams(step, device):
+    async def client():
+        while True:
+            async with batcher.stream(full(1, device=device), max_steps=3) as outputs:
+                async for output in outputs:
+                    await step(output)
+
+    model = partial(_each, lambda sequence: compute(sequence.item))
+    async with aiotensor.StreamBatcher(model, max_size=2, device="cuda") as batcher:
+        await _several(client)
+
+
 def _each(fn, items):
     return list(map(fn, items))
 
@@ -62,7 +74,7 @@ async def _several(client):
             group.start_soon(client)
 
 
-ACTIVITIES = {activity.__name__: activity for activity in (wait, pipeline, batcher)}
+ACTIVITIES = {activity.__name__: activity for activity in (wait, pipeline, batcher, streams)}
 STATUSES = {
     "exit": 7,
     "exit beside the loop": 7,

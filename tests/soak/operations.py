@@ -123,6 +123,41 @@ async def request(number, chance, place):
         assert timeout is not None
 
 
+async def request_many(number, chance, place):
+    items = [(number, index) for index in range(chance.randrange(9))]
+    assert await place.echo.submit_many(items) == items, "requests got others' results"
+
+
+def step(sequences):
+    torch.cuda._sleep(20_000)
+    for sequence in sequences:
+        if sequence.steps == 0:
+            calls[sequence.item].append(+1)  # its release is due
+            sequence.state = full(sequence.item)
+    return [Refused(s.item) if s.item % 17 == 0 else (s.state, s.steps) for s in sequences]
+
+
+def release(sequence):
+    calls[sequence.item].append(-1)
+
+
+async def stream(number, chance, place):
+    timeout = chance.choice([None, None, None, chance.random() / 50])
+    steps, stop, seen = chance.randrange(1, 4), chance.randrange(1, 6), 0
+    try:
+        async with place.streamer.stream(number, max_steps=steps, timeout=timeout) as outputs:
+            async for tensor, count in outputs:
+                check(tensor, number)
+                assert count == seen, "a stream's outputs are out of order"
+                if (seen := seen + 1) == stop:
+                    break
+        assert seen == min(steps, stop), "a stream lost outputs"
+    except Refused as error:
+        assert error.args == (number,), "a stream got another's error"
+    except TimeoutError:
+        assert timeout is not None
+
+
 async def run_a_pipeline(number, chance, place):
     stop, seen = chance.randrange(1, 12), 0
     loader = aiotensor.pipeline(range(8)).map(partial(full, device="cpu"), concurrency=2)
@@ -141,6 +176,8 @@ WEIGHTS = {
     download: 90,
     upload: 50,
     call_a_worker: 40,
-    request: 279,
+    request: 229,
+    request_many: 20,
+    stream: 30,
     run_a_pipeline: 1,
 }

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, argument checks, fork and exit, and the compiled core."""

@@ -1,0 +1,291 @@
+"""Every private torch name that we use. tests/base/test_torch_names.py checks each of them."""
+
+import ctypes
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.autograd import profiler as _profiler
+from torch.utils import _pytree
+
+LIBRARY = torch._C.__file__  # depends on the device's runtime, so its symbols are found through it
+
+Future = torch._C.Future  # what `then` and `get_future` return; torch.futures.Future extends it
+
+is_functional = torch._is_functional_tensor
+# `torch.accelerator.current_stream` of an index, less the checks that take most of its time.
+current_stream: Callable[[int], torch.Stream] = torch._C._accelerator_getStream
+# Takes a device's index, and gives its stream's `stream_id`, `device_index` and `device_type`.
+# A build without CUDA lacks it, and has no CUDA tensor to call it for.
+current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentStream", None)
+
+WORKS = (torch.distributed.Work,) if torch.distributed.is_available() else ()
+
+
+def is_xla(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_xla  # type: ignore[attr-defined]
+
+
+def collective_type() -> Any:
+    """`AsyncCollectiveTensor` if the user has imported it, and else what matches nothing."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return getattr(module, "AsyncCollectiveTensor", ())
+
+
+def work_result_name(code: int) -> str:
+    """Of the value of `Work.get_future_result()`: SUCCESS, TIMEOUT, COMM_ERROR or UNKNOWN."""
+    return str(torch._C._distributed_c10d.WorkResult(int(code)).name)  # type: ignore[attr-defined]
+
+
+def up_to_date(tensor: torch.Tensor) -> torch.Tensor:
+    """Replays onto a functional tensor the changes to its base. Gives what holds its data."""
+    while is_functional(tensor):
+        torch._functionalize_sync(tensor)
+        if is_xla(tensor):  # torch_xla wants the wrapper
+            break
+        tensor = torch._from_functional_tensor(tensor)
+    return tensor
+
+
+def has_context(device_type: str, index: int) -> bool:
+    """Whether the process has used the device. Asking does not start it."""
+    if device_type != "cuda":
+        return True
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
+
+
+def select_device(index: int) -> None:
+    """Makes a device current without starting it, which torch's public setters would."""
+    torch._C._accelerator_maybeExchangeDevice(index)
+
+
+def has_function_modes() -> bool:
+    """False means that no default device is set, and is much quicker to find out."""
+    return torch._C._len_torch_function_stack() > 0
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    """`is_pinned` that does not ask a subclass, which may not implement it."""
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
+        return tensor.is_pinned()
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        try:
+            return tensor.is_pinned()
+        except RuntimeError:  # it has no storage of its own
+            return False
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class carries out torch's operators itself, as a `DTensor` does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def as_class(
+    tensor: torch.Tensor, cls: type[torch.Tensor], *, requires_grad: bool = False
+) -> torch.Tensor:
+    """Returns a new leaf of class `cls` over the same memory. No code of either class runs."""
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def open_pytree(node: object) -> tuple[list[Any], Callable[[Iterable[Any]], Any]] | None:
+    """The children of a registered pytree node, and a function that makes one from others."""
+    entry = _pytree.SUPPORTED_NODES.get(type(node))
+    if entry is None:
+        return None
+    children, context = entry.flatten_fn(node)
+    return list(children), lambda new: entry.unflatten_fn(list(new), context)
+
+
+def memory_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Plain tensors over the storages that `tensor` itself owns. A wrapper subclass owns none."""
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized:
+        return [tensor]
+    with torch._C.DisableTorchFunction():
+        if tensor.layout is torch.sparse_coo:
+            return [tensor._indices(), tensor._values()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        try:
+            storage = tensor.untyped_storage()
+            owned = storage.data_ptr() != 0
+        except RuntimeError:
+            return []
+    return [torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)] if owned else []
+
+
+def stop_loader(iterator: Any) -> None:
+    """Ends a DataLoader's worker processes now, and not when the last traceback lets go of them."""
+    kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    if isinstance(iterator, kind) and not iterator._persistent_workers:
+        iterator._shutdown_workers()
+
+
+def reset_default_device() -> None:
+    torch.set_default_device(None)
+    # That leaves a None here, on which torch 2.9's `get_default_device` fails.
+    vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store that a process group's ranks share, under the group's own prefix."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def default_collate_with(stack: Callable[[Any], Any], items: list[Any]) -> Any:
+    """`default_collate(items)`, but with `stack` for each column of tensors."""
+    module = torch.utils.data._utils.collate
+    usual = module.default_collate_fn_map
+
+    def collate_as_usual(fn: Any, column: Any, collate_fn_map: object) -> Any:
+        """A user's own entry may collate tensors and then read them."""
+        return fn(column, collate_fn_map=usual)
+
+    functions: Any = {kind: functools.partial(collate_as_usual, fn) for kind, fn in usual.items()}
+    if usual[torch.Tensor] is module.collate_tensor_fn:
+        functions[torch.Tensor] = lambda column, collate_fn_map: stack(column)
+        for kind, fn in usual.items():
+            if fn is module.collate_numpy_array_fn:  # which makes tensors, and collates those
+                functions[kind] = fn
+    return module.collate(items, collate_fn_map=functions)
+
+
+def autograd_modes() -> tuple[Any, ...]:
+    """This thread's grad and inference modes, and its dispatch keys, which include autocast's."""
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch._C._is_fwd_grad_enabled(),
+        torch._C._is_multithreading_enabled(),
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set(),
+    )
+
+
+class AutogradModes:
+    """Puts `autograd_modes()` in place for a block, and undoes whatever the block does to them.
+
+    Inference mode has no setter. Its guard restores all of these when it ends.
+    """
+
+    def __init__(self, modes: tuple[Any, ...]) -> None:
+        self._modes = modes
+
+    def __enter__(self) -> None:
+        inference, grad, forward_grad, multithreading, include, exclude = self._modes
+        self._guards: list[Any] = [torch._C._InferenceMode(inference)]
+        self._guards.append(torch._C._ForceDispatchKeyGuard(include, exclude))
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(grad)
+        torch._C._set_fwd_grad_enabled(forward_grad)
+        torch._C._set_multithreading_enabled(multithreading)
+        _follow_dispatch_modes()
+
+    def __exit__(self, *exc_info: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        _follow_dispatch_modes()
+
+
+def _follow_dispatch_modes() -> None:
+    """Their stack is the thread's, so the two keys that lead to it must be the thread's too."""
+    active, keys = torch._C._len_torch_dispatch_stack() > 0, torch._C.DispatchKey
+    for key in (keys.Python, keys.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, active)
+
+
+def saved_tensor_hooks() -> list[Any]:
+    """This thread's stack of them, outermost first."""
+    hooks = _pop_saved_tensor_hooks()
+    if hooks:
+        set_saved_tensor_hooks(hooks)
+    return hooks
+
+
+def set_saved_tensor_hooks(hooks: list[Any]) -> None:
+    _pop_saved_tensor_hooks()
+    for pair in hooks:
+        torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def _pop_saved_tensor_hooks() -> list[Any]:
+    hooks: list[Any] = []
+    while pair := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        hooks.insert(0, pair)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    return hooks
+
+
+def add_trace_callback(kind: str, callback: Callable[..., None]) -> None:
+    """For good: torch cannot remove one."""
+    from torch.cuda import _gpu_trace
+
+    getattr(_gpu_trace, f"register_callback_for_{kind}")(callback)
+
+
+@functools.cache
+def start_tracing() -> Callable[[bool], None]:
+    """Turns on torch's CUDA tracing, and gives a switch for it, which torch does not offer.
+
+    The switch does nothing if its flag cannot be found, or someone else had turned tracing on.
+    """
+    try:
+        flag = ctypes.c_bool.in_dll(ctypes.CDLL(LIBRARY), "_ZN3c104impl8GPUTrace9haveStateE")
+    except (OSError, ValueError):
+        flag = ctypes.c_bool()
+    if flag.value:
+        flag = ctypes.c_bool()
+    torch._C._activate_gpu_trace()
+    return functools.partial(setattr, flag, "value")
+
+
+def set_sync_debug_mode(mode: int) -> int:
+    """Without starting CUDA, which the public setter would. Returns the previous mode."""
+    previous = torch._C._cuda_get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch._C._cuda_set_sync_debug_mode(mode)
+    return previous
+
+
+def silent_synchronizers() -> list[tuple[object, str]]:
+    """The functions that the sync debug mode misses, by their owner and name."""
+    native = [(torch._C, name) for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice")]
+    return [(torch.cuda.Event, "synchronize"), *native]
+
+
+def is_profiling() -> bool:
+    return _profiler._is_profiler_enabled
+
+
+def enter_profiler(name: str) -> Callable[[], object]:
+    """Starts a span in torch's profiler, if that is on. Returns what ends it."""
+    if not is_profiling():
+        return lambda: None
+    span = _profiler.record_function(name)
+    span.__enter__()
+    return lambda: span.__exit__(None, None, None)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each change in place."""
+    return tensor._version
+
+
+def version_owner(tensor: torch.Tensor) -> int:
+    """Tensors with the same one share a version. Those that only share a storage may not."""
+    return int(base_of(tensor)._cdata)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def autograd_sequence_number() -> int:
+    """The same for everything that one op saves."""
+    return torch._C._autograd._get_sequence_nr()

@@ -1,0 +1,1 @@
+"""The one-shot outcome of a piece of work, and the threads that deliver it."""

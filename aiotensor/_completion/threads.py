@@ -1,0 +1,128 @@
+"""Our own threads: `SerialExecutor`, whose thread exists only while it is needed."""
+
+import contextlib
+import logging
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from aiotensor._base import _core
+from aiotensor._base.process import per_process
+
+LINGER = 1.0  # seconds for which an idle thread stays
+
+logger = logging.getLogger("aiotensor")
+
+_clocks = per_process(set[int])
+
+
+@contextlib.contextmanager
+def adopted() -> Iterator[None]:
+    """Surrounds the life of each thread of ours, so that the exit and `cpu_times` know of it."""
+    _core.adopt_thread()
+    if not hasattr(time, "pthread_getcpuclockid"):  # only Linux has it
+        yield
+        return
+    clocks, clock = _clocks(), time.pthread_getcpuclockid(threading.get_ident())
+    clocks.add(clock)
+    try:
+        yield
+    finally:
+        clocks.discard(clock)
+
+
+def cpu_times() -> dict[int, float]:
+    """The seconds that each of our threads has run for, where the platform can tell."""
+    times = {}
+    for clock in _clocks().copy():
+        with contextlib.suppress(OSError):  # it has just ended
+            times[clock] = time.clock_gettime(clock)
+    return times
+
+
+class _Claim:
+    """The duty to serve an executor's queue. Exactly one caller of `redeem` gets it."""
+
+    def __init__(self) -> None:
+        self._unredeemed = [True]
+
+    def redeem(self) -> bool:
+        try:
+            return self._unredeemed.pop()  # which is atomic
+        except IndexError:
+            return False
+
+
+class SerialExecutor:
+    """Runs jobs in order, one at a time, on a thread that ends after `linger` seconds without any.
+
+    Nothing here blocks, so finalizers may submit. It takes no lock either, because Ctrl-C could
+    come between taking a lock and knowing that we had. Instead, `_owner` holds at most one claim,
+    which gets there by an atomic `setdefault`. The submitter who put it there starts a thread. If
+    Ctrl-C interrupts that, the thread may or may not exist, so the two race to redeem the claim:
+    the thread to serve the queue, and the submitter to leave it free for the next one.
+    """
+
+    def __init__(self, name: str, linger: float | None = LINGER) -> None:
+        self._name = f"aiotensor-{name}"
+        self._linger = linger
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._owner: dict[str, _Claim] = {}
+        self.thread: threading.Thread | None = None
+
+    def submit(self, job: Callable[[], object], *, borrow: bool = False) -> None:
+        """Queues `job`. If no thread can be started, raises, or with `borrow` uses this one."""
+        self._jobs.put(job)
+        if self._owner:
+            return
+        claim = _Claim()
+        try:
+            if not self._become_owner(claim):
+                return
+            if sys.is_finalizing():
+                raise RuntimeError("can't start a thread at interpreter shutdown")
+            threading.Thread(target=self._main, name=self._name, args=[claim], daemon=True).start()
+        except BaseException as error:
+            if borrow and isinstance(error, RuntimeError):
+                self._serve(wait=False)
+                return
+            if self._owner.get("claim") is claim and claim.redeem():
+                self._owner.clear()
+            raise
+
+    @property
+    def busy(self) -> bool:
+        """Whether a thread is serving the queue, or waiting for more."""
+        return bool(self._owner)
+
+    def retire(self) -> None:
+        """Called by a job: from now on the thread ends as soon as the queue is empty."""
+        self._linger = 0
+
+    def _become_owner(self, claim: _Claim) -> bool:
+        return self._owner.setdefault("claim", claim) is claim
+
+    def _main(self, claim: _Claim) -> None:
+        if claim.redeem():
+            self.thread = threading.current_thread()
+            with adopted():
+                self._serve(wait=True)
+
+    def _serve(self, *, wait: bool) -> None:
+        while True:
+            try:
+                job = self._jobs.get(wait, self._linger)
+            except queue.Empty:
+                # A submitter puts its job and then looks for an owner. We stop being the owner and
+                # then look for jobs. So one of us sees the other, and no job is stranded.
+                self._owner.clear()
+                if self._jobs.empty() or not self._become_owner(_Claim()):
+                    return
+                continue
+            try:
+                job()
+            except BaseException:
+                logger.exception("a job on %s failed", self._name)
+            del job  # or an idle thread would keep its tensors alive

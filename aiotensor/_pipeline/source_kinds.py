@@ -1,0 +1,84 @@
+"""What can be told about a source without reading it."""
+
+import inspect
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence, Sized
+from typing import TypeGuard
+
+import torch
+from torch.utils.data import (
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+_RandomSampler = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
+
+
+def is_readable(source: object) -> bool:
+    """Whether it has items to give, as opposed to a class or a function."""
+    if isinstance(source, type):
+        return False
+    return isinstance(source, (Iterable, AsyncIterable)) or is_indexable(source)
+
+
+def is_indexable(source: object) -> bool:
+    """Whether its items are `source[0]`, `source[1]` and so on, so that any can be read alone."""
+    if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+        return False
+    if isinstance(source, AsyncIterable) or has_own_state(source):
+        return False
+    is_dataset = not isinstance(source, Iterable) or hasattr(source, "__getitems__")
+    return is_dataset or isinstance(source, Sequence) or is_in_memory(source)
+
+
+def is_in_memory(source: object) -> bool:
+    """Whether it is a sequence from which reading an item loads nothing."""
+    is_numpy_array = type(source).__module__ == "numpy" and hasattr(source, "ndim")
+    return is_numpy_array or type(source) in (list, tuple, range, torch.Tensor)
+
+
+def has_own_state(source: object) -> bool:
+    """Whether it can save its position. The `state_dict` of a container has its contents."""
+    saves = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    is_iterable = isinstance(source, (Iterable, AsyncIterable))
+    if not (saves and is_iterable) or hasattr(source, "__setitem__"):
+        return False
+    steps = [getattr(part, "_ex_iterable", None) for part in parts_of(source)]
+    return not any(map(_has_a_shuffle_buffer, steps))
+
+
+def _has_a_shuffle_buffer(step: object) -> bool:
+    """For a streaming Hugging Face dataset, whose state leaves out the items in that buffer."""
+    if step is None:
+        return False
+    inner = [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
+    is_buffer = type(step).__name__ == "BufferShuffledExamplesIterable"
+    return is_buffer or any(map(_has_a_shuffle_buffer, inner))
+
+
+def state_is_current(source: object, items: object) -> bool:
+    """Whether a source's own state is that of its new iterator, before that has given an item.
+
+    Generators, and samplers and datasets that are built on them, still have that of the last run.
+    """
+    if inspect.isgenerator(items) or inspect.isasyncgen(items):
+        return False
+    _, *inner = parts_of(source)
+    return not any(isinstance(part, (DistributedSampler, IterableDataset)) for part in inner)
+
+
+def is_random_sampler(part: object) -> TypeGuard[_RandomSampler]:
+    return isinstance(part, _RandomSampler)
+
+
+def parts_of(source: object, also: tuple[str, ...] = ()) -> Iterator[object]:
+    """Yields the source and the samplers and datasets inside it, each once."""
+    parts = [source]
+    for part in parts:  # which grows as we go
+        yield part
+        for name in ("sampler", "batch_sampler", "dataset", *also):
+            inner = getattr(part, "__dict__", {}).get(name)
+            if inner is not None and not any(inner is known for known in parts):
+                parts.append(inner)

@@ -1,0 +1,114 @@
+"""`StageRun`: one stage's place in one run, and the ways to start a thread or task for it."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiotensor._completion.completion import READY, Completion
+from aiotensor._pipeline.channel import Channel, Stopped
+from aiotensor._pipeline.stage_worker import StageWorker
+from aiotensor._pipeline.stages import Stage
+from aiotensor._workers.supervisor import Supervisor
+from aiotensor._workers.user_call import is_exit_request
+
+Body = Callable[[StageWorker], Coroutine[Any, Any, None]]
+Write = Callable[[AsyncIterator[Any]], Coroutine[Any, Any, None]]
+
+
+@dataclass
+class StageRun:
+    name: str  # as errors give it
+    earlier: Sequence[Stage]
+    supervisor: Supervisor
+    inbox: Channel
+    outbox: Channel
+    workers: list[StageWorker] = field(default_factory=list)
+    started: Completion = READY  # a stage that forks finishes it when it has
+
+    def start_worker(self, body: Body, *, threaded: bool, closes: bool = True) -> None:
+        """Starts a thread or task. An error of `body` follows its items into the outbox.
+
+        If the worker `closes` the outbox, the stage's items end when `body` returns.
+        """
+        worker = StageWorker(self.name, self.inbox, self.outbox, threaded=threaded)
+        self.workers.append(worker)
+
+        async def main() -> None:
+            try:
+                worker.switch("busy")
+                await body(worker)
+                if closes:
+                    worker.outbox.close(worker.items)
+            except Stopped:
+                pass
+            except BaseException as error:
+                if not threaded and is_exit_request(error) and not worker.inbox.carries(error):
+                    raise
+                if not self.supervisor.stopping:
+                    worker.outbox.close(worker.items, worker.annotate(error))
+            finally:
+                worker.switch("done")
+
+        if threaded:
+            self.supervisor.start_thread(main)
+        else:
+            self.supervisor.start_task(main)
+
+    def start_generator(self, generate: Callable[[StageWorker], Iterator[object]]) -> None:
+        """Starts a thread that writes what `generate(worker)` yields."""
+
+        async def body(worker: StageWorker) -> None:
+            items = generate(worker)
+            try:
+                worker.write(items)
+            finally:
+                self.close_iterator(worker, items)
+
+        self.start_worker(body, threaded=True)
+
+    def start_async_generator(
+        self, generate: Callable[[AsyncIterator[Any]], AsyncIterable[object]]
+    ) -> None:
+        """Starts a task that writes what `generate(inbox)` yields."""
+
+        async def body(worker: StageWorker) -> None:
+            items: object = generate(worker)
+            if not isinstance(items, AsyncIterable):
+                if hasattr(items, "close"):  # a coroutine, which would warn if it were dropped
+                    items.close()
+                raise TypeError(
+                    f"pipe's function returned a {type(items).__name__}: write an `async def` that "
+                    "takes the items and yields"
+                )
+            await self.write_all_async(worker, items, worker.write_async)
+
+        self.start_worker(body, threaded=False)
+
+    def close_iterator(self, worker: StageWorker, items: Iterator[object]) -> None:
+        try:
+            if hasattr(items, "close"):
+                items.close()
+        except Exception as error:
+            self.supervisor.report(worker.annotate(error))
+
+    async def write_all_async(
+        self, worker: StageWorker, source: AsyncIterable[object], write: Write
+    ) -> None:
+        """Awaits `write` of the source's iterator, and closes the iterator however that ends."""
+        items = aiter(source)
+        # It is closed in here, because on trio its own cancel scopes are nested in ours.
+        with self.supervisor.interruptible() as interruptible:
+            try:
+                if not self.supervisor.stopping:
+                    await write(items)
+            except Exception as error:
+                if not self.supervisor.stopping:
+                    raise
+                self.supervisor.report(worker.annotate(error))  # from its clean-up, as we stop it
+            finally:
+                interruptible.shield()
+                try:
+                    if hasattr(items, "aclose"):
+                        await items.aclose()
+                except Exception as error:
+                    self.supervisor.report(worker.annotate(error))

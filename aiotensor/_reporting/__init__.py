@@ -1,0 +1,1 @@
+"""Hooks and counters. The layers above report to them, and `_observing` listens."""

@@ -1,0 +1,179 @@
+"""Keeps a batcher's requests for the loops that add them and the threads that take them."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from time import perf_counter
+
+from aiotensor._base._core import DONE, Latch
+from aiotensor._base.errors import ClosedError, OverloadedError
+from aiotensor._completion.loops import LoopInbox
+from aiotensor._serving.request import Batch, Group, Request
+from aiotensor._serving.selection import Limits, Selector
+from aiotensor._serving.stats import BatcherStats
+
+
+@dataclass(frozen=True, slots=True)
+class NoBatch:
+    """There is no batch now. Ask again when woken, or after `delay` seconds, unless `finished`."""
+
+    delay: float = math.inf
+    finished: bool = False
+
+
+class RequestQueue:
+    """Any thread may call anything, but no finalizer may: it could be inside one of these methods.
+
+    A request is held, then queued, then taken, and then done. One lock guards all of it.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.stats = BatcherStats(limits.max_size)
+        self._max_queue = limits.max_queue
+        self._lock = threading.RLock()
+        self._held: set[Request] = set()  # the device has yet to write their items
+        self._queued = Selector(limits)
+        self._taken: dict[int, tuple[Batch, float]] = {}  # by id, with the time of their taking
+        self._groups: weakref.WeakValueDictionary[Hashable, Group] = weakref.WeakValueDictionary()
+        self._sleepers: set[Callable[[], object]] = set()
+        self._drained: Latch | None = None
+        self._closed = False
+
+    def group_of(self, key: Hashable) -> Group:
+        with self._lock:
+            return self._groups.setdefault(key, Group())
+
+    def add(self, requests: Batch, held: bool) -> Latch:
+        """Adds all or none. Returns what finishes when there is next no work.
+
+        A `held` request has its place, but is in no batch until `release`, and holds up no other.
+        """
+        stats = self.stats
+        with self._lock:
+            if self._closed:
+                raise ClosedError("this batcher is closed: use it inside its `async with` block")
+            queued = stats.queued + len(requests)
+            if queued > self._max_queue:
+                stats.rejected += len(requests) + len(requests[0].rest or ())
+                raise OverloadedError(
+                    f"{stats.queued} requests are queued, and max_queue is {self._max_queue}: try "
+                    "again later"
+                )
+            stats.queued = queued
+            if held:
+                self._held.update(requests)
+            else:
+                for request in requests:
+                    self._queued.add(request)
+                if self._sleepers:
+                    self._wake()
+            if self._drained is None:
+                self._drained = Latch()
+            return self._drained
+
+    def release(self, requests: Batch) -> None:
+        """Lets held requests go in a batch."""
+        with self._lock:
+            for request in requests:
+                if request in self._held:
+                    self._held.remove(request)
+                    self._queued.add(request)
+                    self._wake()
+
+    def withdraw(self, requests: Batch) -> None:
+        """Removes those of one call's requests that have not been taken."""
+        with self._lock:
+            if requests[0].rest:
+                requests[0].rest.clear()
+            self.release(requests)
+            self.stats.queued -= self._queued.remove(requests)
+            self._check_drained()
+
+    def take(self, wake: Callable[[], object]) -> Batch | NoBatch:
+        """Returns the next batch. If there is none yet, `wake` is called at the next change."""
+        with self._lock:
+            delay = math.inf
+            if self._queued:
+                now = perf_counter()
+                delay = 0 if self._closed else self._queued.time_left(now)
+                if batch := self._queued.choose(only_full=delay > 0):
+                    return self._take(batch, now)
+            return self._no_batch(wake, delay)
+
+    def take_one(self, max_cost: float, wake: Callable[[], object]) -> Batch | NoBatch:
+        """`take`, for the most urgent request alone. If that costs too much, all wait behind it."""
+        with self._lock:
+            batch = self._queued.most_urgent(1)
+            if batch and batch[0].cost <= max_cost:
+                return self._take(batch, perf_counter())
+            return self._no_batch(wake, math.inf)
+
+    def forget(self, wake: Callable[[], object]) -> None:
+        """For a caller of `take` that has woken by itself."""
+        with self._lock:
+            self._sleepers.discard(wake)
+
+    def replace(self, batch: Batch, parts: list[Batch]) -> None:
+        """Puts `parts` in the place of a batch that was taken. With no parts, the batch is done."""
+        with self._lock:
+            if taken := self._taken.pop(id(batch), None):
+                for part in parts:
+                    self._taken[id(part)] = part, taken[1]
+            self._check_drained()
+
+    def inboxes(self) -> set[LoopInbox]:
+        """Those of the loops that have a request queued."""
+        with self._lock:
+            return {request.inbox for request in self._queued.most_urgent(None)}
+
+    def oldest_taken(self) -> float | None:
+        """When the oldest batch that is not done was taken."""
+        return min((time for _, time in self._taken.copy().values()), default=None)
+
+    def close(self) -> None:
+        """Accepts no more. `take` gives what is left, without waiting for company."""
+        with self._lock:
+            self._closed = True
+            self._wake()
+
+    def abort(self) -> Batch:
+        """Closes the queue, and returns every request that is not done."""
+        with self._lock:
+            self.close()
+            self.release(list(self._held))
+            queued = self._queued.most_urgent(None)
+            self.stats.queued -= self._queued.remove(queued)
+            taken = [batch for batch, _ in self._taken.values()]
+            self._taken = {}
+            return [*itertools.chain(*taken), *queued]
+
+    def _take(self, batch: Batch, now: float) -> Batch:
+        stats = self.stats
+        self._taken[id(batch)] = batch, now
+        stats.queued -= self._queued.remove(batch)
+        stats.dequeued += len(batch)
+        stats.queue_time += len(batch) * now - sum([request.arrived for request in batch])
+        for request in batch:
+            if request.rest:  # its place passes to the next of its call, at the back of the queue
+                self._queued.add(request.rest.popleft())
+                stats.queued += 1
+        return batch
+
+    def _no_batch(self, wake: Callable[[], object], delay: float) -> NoBatch:
+        if self._closed and not self._queued and not self._held:
+            return NoBatch(finished=True)
+        self._sleepers.add(wake)
+        return NoBatch(delay)
+
+    def _check_drained(self) -> None:
+        if self._drained is not None and not (self._queued or self._held or self._taken):
+            self._drained.finish(DONE)
+            self._drained = None
+
+    def _wake(self) -> None:
+        while self._sleepers:
+            wake = self._sleepers.pop()
+            wake()

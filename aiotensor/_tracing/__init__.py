@@ -1,1 +1,0 @@
-"""Seeing what happens. Any layer may report to `hooks` and `registry`, and the rest listen."""

@@ -1,0 +1,254 @@
+"""The public transfers: `to_host`, `download`, `to_device`, `item` and `tolist`.
+
+`to_host`, `item` and `tolist` are plain functions that return a coroutine. That lets them queue
+their copy during the call, and so read the values as of the call and not as of the `await`.
+"""
+
+import functools
+import inspect
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import torch
+
+from aiotensor import backends
+from aiotensor._completion.completion import READY
+from aiotensor._transfers.copies import CPU, CoroutineOwner, require_data
+from aiotensor._transfers.deferred import start_download
+from aiotensor._transfers.small import start_small_download, start_small_list, start_small_upload
+from aiotensor._transfers.upload import start_upload
+from aiotensor._trees.nest import Nest
+from aiotensor._waiting.fence import Fence, fence_of_result
+from aiotensor._waiting.ready import wait
+
+T = TypeVar("T")
+
+_ELEMENTS_PER_TURN = 1 << 15  # about a millisecond of `tolist`
+
+
+def to_host(x: T, /, *, copy: bool = False) -> Coroutine[Any, Any, T]:
+    """Returns a copy of `x` with each device tensor on the CPU, in ordinary, unpinned memory.
+
+    The values are those as of this call, so later writes on the current stream never show.
+    Gradients flow back as they do through `.cpu()`, except that a `Parameter` becomes a new
+    `Parameter`. Cancelling stops the wait, but not a copy that has started.
+
+    Args:
+        x: A tensor, or any nest of tensors. It is not changed. A CPU tensor is passed on without a
+            copy, after a wait for the current streams if it is pinned.
+        copy: Whether to copy CPU tensors, arrays and containers too, during this call. The result
+            is then a snapshot that later changes cannot reach, in which tied weights stay tied.
+
+    Raises:
+        DeviceError: The device faulted.
+        TypeError: `x` is neither a tensor nor a nest, holds a fence, a future or an iterator, or
+            has a container that cannot be copied.
+        ValueError: A tensor is on the meta device or an unsupported one, or its storage was freed.
+        RuntimeError: The current stream is capturing a graph.
+
+    Example:
+        outputs = await aiotensor.to_host({"logits": model(x)})
+    """
+    _require_flag(copy)
+    coroutine = start_small_download(x) or start_download(Nest(x), snapshot=copy)
+    return _named(coroutine, "aiotensor.to_host")
+
+
+def download(x: T, /, *, copy: bool = False) -> Fence[T]:
+    """Like `to_host`, but needs no event loop. Returns a `Fence` whose value is the copy.
+
+    The download finishes whether or not anybody waits for it.
+
+    Args:
+        x: Anything that `to_host` takes.
+        copy: As for `to_host`. Pass True for a checkpoint.
+
+    Raises:
+        TypeError, ValueError, RuntimeError: As for `to_host`. A device fault is raised by the wait.
+
+    Example:
+        snapshot = aiotensor.download({"weights": x, "step": torch.tensor(7)}, copy=True)
+        torch.save(snapshot.wait(), "checkpoint.pt")
+    """
+    return fence_of_result(to_host(x, copy=copy))
+
+
+def _require_flag(copy: object) -> None:
+    if not isinstance(copy, bool):
+        raise TypeError(f"copy must be True or False, not {type(copy).__name__}")
+
+
+async def to_device(x: T, device: torch.device | str | int, /) -> T:
+    """Returns a copy of `x` with each tensor on `device`.
+
+    The copy sees the work that was queued before this coroutine's first step. The results are
+    complete, and safe to use and to drop on the stream that was current at that step. Gradients
+    flow back as they do through `.to()`, except that a `Parameter` becomes a new `Parameter`.
+    Cancelling stops the wait, but not a copy that has started.
+
+    Args:
+        x: A tensor, or any nest of tensors. Do not change it until this returns. A tensor that is
+            on `device` already is passed on without a copy.
+        device: Where the tensors go. A name with no index means the current device. With "cpu",
+            this awaits `to_host(x)`.
+
+    Raises:
+        DeviceError: The device faulted.
+        TypeError: `to_host` would refuse `x` with this error, `x` holds JAX or XLA data that is
+            bound for an accelerator, or `device` is of another type.
+        ValueError: `device` does not exist or is an XLA device, a tensor is on the meta device or
+            an unsupported one, or its storage was freed.
+        RuntimeError: The current stream is capturing a graph.
+
+    Example:
+        batch = await aiotensor.to_device({"pixels": torch.ones(8, 3)}, device)
+    """
+    target = check_device(device)
+    if target is CPU:
+        transfer = to_host(x)
+    else:
+        transfer = start_small_upload(x, target) or start_upload(Nest(x), target)
+    del x  # a traceback keeps this frame
+    return await transfer
+
+
+def item(t: torch.Tensor, /) -> Coroutine[Any, Any, Any]:
+    """Returns `t.item()`, with the value as of this call.
+
+    Args:
+        t: A tensor with one element.
+
+    Raises:
+        DeviceError: The device faulted.
+        TypeError: `t` is not a tensor, or is a `DTensor`.
+        ValueError: `t` does not have exactly one element, is on the meta device or an unsupported
+            one, or its storage was freed.
+        RuntimeError: The current stream is capturing a graph.
+
+    Example:
+        first = await aiotensor.item(model(x).flatten()[0])
+    """
+    _require_tensor(t, "item")
+    if t.numel() != 1:
+        raise ValueError(f"item() needs one element, not shape {tuple(t.shape)}: use tolist()")
+    coroutine = start_small_list(t, ())
+    if coroutine is None:
+        scalar = t.detach().reshape(())  # whose `tolist()` is a number
+        coroutine = _finish_as_list(_start_snapshot(scalar))
+    return _named(coroutine, "aiotensor.item")
+
+
+def tolist(t: torch.Tensor, /) -> Coroutine[Any, Any, Any]:
+    """Returns `t.tolist()`, with the values as of this call.
+
+    A long list is built over several turns of the loop, so that other tasks keep running.
+
+    Args:
+        t: One tensor. For a nest, use `to_host`.
+
+    Raises:
+        DeviceError: The device faulted.
+        TypeError: `t` is not a tensor, or is a `DTensor`.
+        ValueError: `t` is on the meta device or an unsupported one, or its storage was freed.
+        RuntimeError: The current stream is capturing a graph.
+
+    Example:
+        scores = await aiotensor.tolist(model(x))
+    """
+    _require_tensor(t, "tolist")
+    coroutine = None
+    if t.numel() <= _ELEMENTS_PER_TURN:
+        coroutine = start_small_list(t, t.shape)
+    return _named(coroutine or _finish_as_list(_start_snapshot(t.detach())), "aiotensor.tolist")
+
+
+def _named(coroutine: Coroutine[Any, Any, T], name: str) -> Coroutine[Any, Any, T]:
+    """Sets the name that the warning about a forgotten `await` shows."""
+    coroutine.__qualname__ = name  # type: ignore[attr-defined]
+    return coroutine
+
+
+def _start_snapshot(t: torch.Tensor) -> CoroutineOwner[torch.Tensor]:
+    """Starts to copy the present values of `t` to the host."""
+    require_data(t)
+    # `to_host` would not copy a CPU tensor. The clone lets code that is tested on the CPU see what
+    # it will see on a device. A pinned tensor cannot be cloned yet: a device may be writing to it.
+    if t.is_cpu and type(t) is torch.Tensor and not t.is_pinned():
+        t = t.clone()
+    return CoroutineOwner(to_host(t))
+
+
+async def _finish_as_list(snapshot: CoroutineOwner[torch.Tensor]) -> Any:
+    return await _build_list(await snapshot.coroutine)
+
+
+async def _build_list(t: torch.Tensor) -> Any:
+    """Returns `t.tolist()` of a CPU tensor, and yields to the loop between slices of a long one."""
+    if t.numel() <= _ELEMENTS_PER_TURN:
+        return t.tolist()
+    rows_per_turn = _ELEMENTS_PER_TURN * len(t) // t.numel()
+    rows = []
+    if rows_per_turn == 0:  # even one row is too long for a turn
+        for index in range(len(t)):
+            rows.append(await _build_list(t[index]))
+            await _checkpoint()
+    else:
+        for start in range(0, len(t), rows_per_turn):
+            rows += t[start : start + rows_per_turn].tolist()
+            await _checkpoint()
+    return rows
+
+
+def _checkpoint() -> Coroutine[Any, Any, None]:
+    """Yields to the loop for one turn."""
+    return wait(READY, None)
+
+
+def _require_tensor(t: object, name: str) -> None:
+    if not isinstance(t, torch.Tensor):
+        if inspect.isawaitable(t):
+            raise TypeError(f"{name}() got a {type(t).__name__}: await it, and pass its result")
+        raise TypeError(f"{name}() takes one tensor, not {type(t).__name__}: to_host() takes nests")
+    if hasattr(t, "to_local"):
+        raise TypeError(f"{name}() cannot read a DTensor: pass t.to_local()")
+
+
+def check_device(device: object) -> torch.device:
+    """Returns a user's `device` argument as the CPU, or as an accelerator with its index.
+
+    This never starts the accelerator, which would block for seconds.
+    """
+    if not isinstance(device, (torch.device, str, int)):
+        raise TypeError(f"device must be a name such as 'cuda:1', not {type(device).__name__}")
+    kind, index = _parse_device(device)
+    if kind == "cpu":
+        return CPU
+    backend = backends.accelerator()
+    if backend is not None:
+        count = backend.device_count if backend.device_type == kind else 0
+        if index is None:
+            index = torch.accelerator.current_device_index()
+    else:
+        present = torch.accelerator.current_accelerator()
+        is_present = present is not None and present.type == kind
+        count = torch.accelerator.device_count() if is_present else 0
+        # Asking for the current device would start the accelerator. Until then, it is device 0.
+        index = index or 0
+    if index >= count:
+        raise ValueError(f"cannot move to {device}: torch sees {count} {kind} accelerators")
+    return _make_device(kind, index)
+
+
+# These two are cached, because torch takes as long over them as over a small copy.
+_make_device = functools.cache(torch.device)
+
+
+@functools.lru_cache(typed=True)
+def _parse_device(device: torch.device | str | int) -> tuple[str, int | None]:
+    try:
+        parsed = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device!r} is not a device: {error}") from None
+    if parsed.type == "xla":
+        raise ValueError("torch_xla uploads in the background: write `await ready(t.to('xla'))`")
+    return parsed.type, parsed.index

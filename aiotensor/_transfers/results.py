@@ -1,0 +1,43 @@
+"""Hands an upload's result from the side stream, which allocated it, to the caller's stream.
+
+torch records an event when it frees such a tensor, and aborts the process if the device has
+faulted. A user often drops a tensor between a fault and our noticing it. So we keep the tensor's
+storage until the tensor itself is dropped, and ask the device before we let the storage go.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from aiotensor._base import _core
+from aiotensor._base.process import per_process
+from aiotensor._trees.tensors import can_stage
+from aiotensor.backends._fenced_stream import FencedStream
+from aiotensor.backends._streams import record_stream
+
+# A weak reference's callback runs only if the reference is alive. These are by the tensor's id.
+_watched = per_process(dict[int, weakref.ref[torch.Tensor]])
+
+
+def hand_over(result: torch.Tensor, side: FencedStream, callers_stream: torch.Stream) -> None:
+    """Makes a tensor from `side` safe to use, and to drop, on `callers_stream`."""
+    record_stream(result, callers_stream)
+    if side.native_copier is not None and can_stage(result):
+        watched, storage = _watched(), result.untyped_storage()
+        release = partial(_release, watched, id(result), storage, side.native_copier)
+        watched[id(result)] = weakref.ref(result, release)
+
+
+def _release(
+    watched: dict[int, weakref.ref[torch.Tensor]],
+    key: int,
+    storage: torch.UntypedStorage,
+    copier: _core.Copier,
+    reference: object,
+    leak: Callable[[object], None] = _core.leak,  # the module's globals may be gone at exit
+) -> None:
+    del watched[key]
+    if copier.has_faulted():
+        leak(storage)

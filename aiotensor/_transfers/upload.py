@@ -1,0 +1,182 @@
+"""Uploads: copies to a device, from the host or from another device.
+
+An upload first waits until its sources are readable, and then copies on the upload side stream. If
+the sources are small, on the CPU and readable already, the copies start inline. Otherwise the copy
+thread starts them.
+"""
+
+from collections.abc import Coroutine
+from typing import Any
+
+import torch
+
+from aiotensor import backends
+from aiotensor._base import _torch
+from aiotensor._base._core import DONE
+from aiotensor._completion.completion import READY, Completion, join, leak_after_fault
+from aiotensor._transfers.buffers import SLAB_BYTES, Buffer, pool
+from aiotensor._transfers.copiers import Pair, copier_for
+from aiotensor._transfers.copies import (
+    Copying,
+    copy_thread,
+    fenced_stream,
+    on_side_streams,
+    require_movable,
+    transfer_span,
+)
+from aiotensor._transfers.layout import is_dense, pack
+from aiotensor._transfers.results import hand_over
+from aiotensor._trees.moving import Move
+from aiotensor._trees.nest import Nest, is_jax_array
+from aiotensor._waiting.ready import wait
+from aiotensor._workers.jobs import Job
+from aiotensor.backends._fenced_stream import FencedStream
+from aiotensor.backends._streams import StreamBackend, on_stream, record_stream_in_nest
+
+# The contiguous rows of batches that have not been stacked, by the id of the batch's empty tensor.
+Rows = dict[int, list[torch.Tensor]]
+
+MAX_INLINE_TENSORS = 128  # each takes about ten microseconds of the loop's time
+
+
+def start_upload(
+    nest: Nest, device: torch.device, *, rows: Rows | None = None, pinned_are_ready: bool = False
+) -> Coroutine[Any, Any, Any]:
+    """Starts or schedules the copies. Returns a coroutine that gives the nest's copy.
+
+    The values of a tensor in `rows` are taken from there. With `pinned_are_ready`, the caller knows
+    that no device is writing to the pinned tensors.
+    """
+    require_movable(nest)
+    if any(_torch.is_xla(leaf) or is_jax_array(leaf) for leaf in nest.leaves):
+        raise TypeError(f"cannot move JAX or XLA data to {device}: move it to the host first")
+    move = Move(nest, device)
+    if not move.sources and not move.has_own_steps:
+        return wait(READY, nest.root)
+    job = _Upload(move, device, rows or {})
+    written = job.may_be_written()
+    if pinned_are_ready:
+        written = [tensor for tensor in written if not tensor.is_cpu]
+    # The host waits for this. If the side stream did, one busy stream would hold up every upload.
+    readable = backends.place(written) if written else READY
+
+    backend = backends.accelerator()
+    if backend is not None:
+        callers_stream = backend.fenced(_torch.current_stream(device.index))
+        if callers_stream is not None:  # the device has been started
+            callers_stream.refuse_capture()
+            backend.require_shared_events()
+            if readable.latch.status == DONE and job.start_inline(backend):
+                return wait(job.copies_done, move.finish())
+    call = copy_thread("upload", move).submit(job, after=readable)
+    return call.result(after=readable)
+
+
+class _Upload(Job[object]):
+    """One upload. The caller's thread calls `start_inline`, or else the copy thread calls `run`."""
+
+    def __init__(self, move: Move, device: torch.device, rows: Rows) -> None:
+        self._move = move
+        self._rows = rows
+        self._device = device
+        self._sources = [_torch.up_to_date(source) for source in move.sources]
+        # The ids of the sources that a device can reach: the pinned ones, and those on a device.
+        self._reachable = {id(s) for s in self._sources if not s.is_cpu or _torch.is_pinned(s)}
+        self.copies_done = READY
+
+    def may_be_written(self) -> list[torch.Tensor]:
+        """Returns the tensors on which a device may still be at work."""
+        return [s for s in self._sources if id(s) in self._reachable] + self._move.others
+
+    def start_inline(self, backend: StreamBackend) -> bool:
+        """Queues the copies, unless that could block the loop. Returns whether it did."""
+        if self._move.has_own_steps or self._rows or len(self._sources) > MAX_INLINE_TENSORS:
+            return False
+        staged_bytes = 0
+        for source in self._sources:
+            if not source.is_cpu:
+                return False
+            if not self._is_direct(source):
+                staged_bytes += source.nbytes
+        if staged_bytes > SLAB_BYTES:
+            return False
+        buffer = pool().borrow(staged_bytes) if staged_bytes else None
+        if staged_bytes and buffer is None:
+            return False
+
+        side = fenced_stream(backend, backend.side_stream(self._device.index, "upload"))
+        callers_stream = _torch.current_stream(self._device.index)
+        with transfer_span("to_device", self._sources), Copying(backend, [side]):
+            with on_stream(side.stream):
+                copies = self._copy(side, buffer)
+            self._fence(backend, [side], [buffer, copies])
+            for copy in copies:
+                hand_over(copy, side, callers_stream)
+        if buffer is not None:
+            buffer.in_use = False
+        self._move.assemble(copies)
+        return True
+
+    def run(self) -> object:
+        move, index = self._move, self._device.index
+        backend = backends.accelerator()
+        if backend is None or index not in backend.devices_in_use():
+            # The allocation starts the device. That takes seconds, so it is left to this thread.
+            backend = backends.owner_of([torch.empty(1, device=self._device)])
+        callers_stream = _torch.current_stream(index)
+        tensors = self._sources + move.others
+        devices = {index, *(tensor.get_device() for tensor in tensors if not tensor.is_cpu)}
+        with transfer_span("to_device", tensors):
+            with on_side_streams(backend, devices, "upload") as sides:
+                copies = self._copy(sides[index], buffer=None)
+                self._fence(backend, list(sides.values()), copies)
+                for copy in copies:
+                    hand_over(copy, sides[index], callers_stream)
+            move.assemble(copies)  # on the caller's streams, which a backward pass will then use
+            if not move.has_own_steps:
+                return move.finish()
+            with on_side_streams(backend, devices, "upload"):
+                result = move.finish()
+                self._fence(backend, list(sides.values()), result)
+                record_stream_in_nest(result, callers_stream)
+            return result
+
+    def settle(self, result: object) -> Completion:
+        return self.copies_done
+
+    def _is_direct(self, source: torch.Tensor) -> bool:
+        """Whether a CPU tensor can be copied from where it is, without a buffer."""
+        return id(source) in self._reachable and is_dense(source)
+
+    def _copy(self, side: FencedStream, buffer: Buffer | None) -> list[torch.Tensor]:
+        """Queues the copies on `side`, which is current. With no buffer, it may block."""
+        copier = copier_for(side)
+        copies = []
+        staged: list[Pair] = []
+        for source in self._sources:
+            if not source.is_cpu:
+                copies.append(source.detach().to(self._device))
+                continue
+            dense = source if is_dense(source) else source.detach().clone()
+            if buffer is None:  # a caller who has cancelled may give the tensor other memory
+                dense = dense.detach()
+            copy = torch.empty_like(dense, device=self._device)
+            copies.append(copy)
+            if id(source) in self._rows:
+                staged.append((self._rows[id(source)], copy))
+            elif self._is_direct(source):
+                leak_after_fault(source)
+                copier.pack([pack(source)], copy)
+            elif dense.numel() > 0:
+                staged.append(([dense], copy))
+        if buffer is not None:
+            buffer.in_use = True
+            copier.upload(staged, buffer)
+        elif staged:
+            copier.stage("upload", staged)
+        return copies
+
+    def _fence(self, backend: StreamBackend, sides: list[FencedStream], held: object) -> None:
+        streams = [side.stream for side in sides]
+        also_held = [held, self._sources, self._move.others]
+        self.copies_done = join(backend.place(streams, None, also_held))

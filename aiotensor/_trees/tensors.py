@@ -1,0 +1,100 @@
+"""Makes the copy of one tensor like the original: in its class, its attributes and its gradients.
+
+There are two kinds of tensor subclass. A *wrapper*, such as a `DTensor`, has its own
+`__torch_dispatch__`, and only it knows where its values are. Any other subclass is an ordinary
+tensor with a class and attributes added, so its values can be read through a *plain view*.
+"""
+
+from typing import Any
+
+import torch
+
+from aiotensor._base import _torch
+from aiotensor._trees.nest import PLAIN_TENSORS, attributes, set_attribute
+
+
+def can_stage(tensor: torch.Tensor) -> bool:
+    """Whether copying a tensor's bytes copies the tensor, once it has been made dense."""
+    return (
+        type(tensor) in PLAIN_TENSORS
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def plain_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a subclass's values as a `torch.Tensor`. A wrapper is returned as it is."""
+    if type(tensor) in PLAIN_TENSORS or _torch.is_wrapper(tensor):
+        return tensor
+    return _torch.as_class(tensor, torch.Tensor)
+
+
+def with_class_of(source: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    """Undoes `plain_view` for a copy of that view."""
+    if type(source) in PLAIN_TENSORS or _torch.is_wrapper(source):
+        return copy
+    return _with_attributes_of(source, _torch.as_class(copy, type(source)))
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a new tensor over the same memory. Setting its `data` leaves `tensor` unchanged.
+
+    A wrapper whose `detach` would lose its class has no alias, and is returned as it is.
+    """
+    new = with_class_of(tensor, plain_view(tensor).detach())
+    if _torch.is_wrapper(tensor) and type(new) is not type(tensor):
+        return tensor
+    return link_autograd(tensor, _with_attributes_of(tensor, new))
+
+
+def clone(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a clone outside autograd. A subclass keeps its attributes."""
+    with torch.no_grad():
+        return with_class_of(tensor, plain_view(tensor).clone())
+
+
+def link_autograd(source: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    """Returns `copy`, with gradients flowing back to `source` as through `source.to(...)`.
+
+    The copy of a `Parameter` is a new one with the same class and attributes, as after `Module.to`.
+    So it is a leaf, and passes no gradient back.
+    """
+    if type(source) is not torch.Tensor and isinstance(source, torch.nn.Parameter):
+        return _as_parameter(source, copy)
+    if source.requires_grad and not copy.requires_grad and torch.is_grad_enabled():
+        return _Copy.apply(source, [copy])  # type: ignore[no-any-return]
+    return copy
+
+
+def _as_parameter(source: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    if _torch.is_wrapper(copy):
+        parameter: torch.Tensor = torch.nn.Parameter(copy.detach(), source.requires_grad)
+    else:
+        parameter = _torch.as_class(copy, type(source), requires_grad=source.requires_grad)
+        if type(copy) is not torch.Tensor:  # the class's own `to` made it
+            _with_attributes_of(copy, parameter)
+    return _with_attributes_of(source, parameter)
+
+
+def _with_attributes_of(source: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    """Gives `copy` the attributes that it lacks. Those that it has may describe its new device."""
+    for name, value in attributes(source).items():
+        if name not in attributes(copy):
+            set_attribute(copy, name, value)
+    return copy
+
+
+class _Copy(torch.autograd.Function):
+    """The autograd node for a copy that was made outside autograd.
+
+    The copy is passed in a list. If it were a tensor argument, autograd would return a view of it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, boxed_copy: list[torch.Tensor]) -> torch.Tensor:
+        ctx.device = source.device
+        return boxed_copy[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad.to(ctx.device), None

@@ -1,0 +1,130 @@
+"""`Worker` and `run_in_worker`: threads that run torch code on behalf of tasks."""
+
+import threading
+from collections.abc import Callable
+from typing import Self, TypeVar, TypeVarTuple
+
+import anyio
+import torch
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from aiotensor import backends
+from aiotensor._base.arguments import require_plain_function
+from aiotensor._base.process import per_process
+from aiotensor._completion.completion import READY
+from aiotensor._waiting.ready import wait
+from aiotensor._workers.block import AsyncOnly, Block
+from aiotensor._workers.calls import JobRunner
+from aiotensor._workers.user_call import UserCall
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+
+class Worker(Block, AsyncOnly):
+    """One thread that runs calls in order, for the length of an `async with` block.
+
+    A normal exit finishes the calls that were accepted. Any other fails those that have not started
+    with `ClosedError`. Both wait for a running call.
+
+    Args:
+        stream: The stream on which calls run, in the place of their caller's. Their arguments and
+            results are safe across the two streams, but other tensors that they touch are not.
+
+    Raises:
+        TypeError: `stream` is no torch stream.
+        RuntimeError: It is entered a second time.
+
+    Example:
+        async with aiotensor.Worker() as worker:
+            y = await worker.run(model, x)
+    """
+
+    __module__ = "aiotensor"
+    _KIND = "Worker"
+    _USAGE = "async with Worker() as worker:"
+
+    def __init__(self, *, stream: torch.Stream | None = None) -> None:
+        super().__init__()
+        self._stream = backends.check_stream(stream)
+        self._drained = READY
+        # Held from seeing the block open to queueing a call. The exit takes it after closing the
+        # block, so a task on another loop cannot get a call in behind the exit.
+        self._lock = threading.RLock()
+
+    async def __aenter__(self) -> Self:
+        self._open()
+        self._runner = JobRunner("worker", linger=None)
+        return self
+
+    async def run(self, fn: Callable[[*Ts], T], /, *args: *Ts) -> T:
+        """Runs `fn(*args)` on the worker's thread, and returns its result once that is ready.
+
+        `fn` sees the caller's grad, inference and autocast modes, saved-tensor hooks, context
+        variables, devices and stream. The next call starts as soon as `fn` returns. Cancelling
+        drops a call that has not started, and one that has started finishes.
+
+        Args:
+            fn: A plain function or a module. Use `functools.partial` for keyword arguments.
+            args: Its arguments. Do not change them until this returns.
+
+        Raises:
+            ClosedError: The block has ended, or it ended by an error before the call started.
+            DeviceError: The device faulted.
+            Exception: Whatever `fn` raises, as itself.
+
+        Example:
+            async with aiotensor.Worker() as worker:
+                first, second = await asyncio.gather(worker.run(model, x), worker.run(model, x))
+        """
+        await checkpoint_if_cancelled()
+        self._require_open()  # before the lock, which the parent may have held at a fork
+        require_plain_function(fn, "fn", "await it directly")
+        with self._lock:
+            self._require_open()
+            result = self._runner.submit(UserCall(fn, args, stream=self._stream)).result()
+        del fn, args  # a traceback keeps this frame
+        return await result
+
+    def __repr__(self) -> str:
+        return f"<Worker, {self._state}>"
+
+    def _stop_accepting(self) -> None:
+        with self._lock:
+            self._drained = self._runner.stop()
+
+    async def _drain(self) -> None:
+        await wait(self._drained, None, on_threads=True)
+
+    async def _abort(self, *, failing: bool, may_wait: bool) -> None:
+        self._runner.drop_unstarted("the Worker was closed before this call started")
+        if not may_wait:
+            return
+        if failing:
+            with anyio.CancelScope(shield=True):
+                await self._drain()
+        self._runner.join()
+
+
+_shared_runner = per_process(lambda: JobRunner("worker", linger=None))
+
+
+async def run_in_worker(fn: Callable[[*Ts], T], /, *args: *Ts) -> T:
+    """`Worker.run`, on one worker that the whole process shares.
+
+    Args:
+        fn: A plain function or a module. Use `functools.partial` for keyword arguments.
+        args: Its arguments. Do not change them until this returns.
+
+    Raises:
+        DeviceError: The device faulted.
+        Exception: Whatever `fn` raises, as itself.
+
+    Example:
+        y = await aiotensor.run_in_worker(model, x)
+    """
+    await checkpoint_if_cancelled()
+    require_plain_function(fn, "fn", "await it directly")
+    result = _shared_runner().submit(UserCall(fn, args)).result()
+    del fn, args  # a traceback keeps this frame
+    return await result

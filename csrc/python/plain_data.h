@@ -1,0 +1,12 @@
+// Tells quickly that a container holds nothing to wait for, such as parsed JSON.
+#pragma once
+
+#include <Python.h>
+
+namespace aiotensor {
+
+// Whether `object` is only numbers, text and None, in lists, tuples and dicts of those exact types.
+// It runs no Python code. It gives up, and says no, at a cycle or beyond a few levels.
+bool is_plain_data(PyObject* object);
+
+}  // namespace aiotensor

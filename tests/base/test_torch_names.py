@@ -1,0 +1,77 @@
+"""If a torch upgrade moves a private name, it shows here."""
+
+import re
+
+import pytest
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+from aiotensor._base import _torch
+from tests.children import ROOT
+
+
+def test_no_other_module_uses_a_private_torch_name():
+    private = re.compile(r"torch(\.\w+)*\._(?!_)|from torch\S* import _")
+    users = [p.name for p in (ROOT / "aiotensor").rglob("*.py") if private.search(p.read_text())]
+    assert sorted(users) == ["_torch.py", "_torch_graphs.py"]
+    users = [p.name for p in (ROOT / "aiotensor").rglob("*.py") if "_XLAC" in p.read_text()]
+    assert users == ["_torch_xla.py"]
+
+
+def test_futures_and_function_modes():
+    assert isinstance(torch.futures.Future().then(print), _torch.Future)
+    assert not _torch.has_function_modes()
+    with torch.device("meta"):
+        assert _torch.has_function_modes()
+
+
+def test_the_results_of_a_collective():
+    assert [_torch.work_result_name(code) for code in range(3)] == [
+        "SUCCESS",
+        "TIMEOUT",
+        "COMM_ERROR",
+    ]
+
+
+def test_wrappers_and_changes_of_class():
+    class Strict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError("the class's own code ran")
+
+    t = torch.ones(2)
+    strict = _torch.as_class(t, Strict)
+    plain = _torch.as_class(strict, torch.Tensor, requires_grad=True)
+    assert (type(strict), type(plain)) == (Strict, torch.Tensor)
+    assert (plain.data_ptr(), plain.is_leaf, plain.requires_grad) == (t.data_ptr(), True, True)
+    kinds = [t, torch.nn.Parameter(t), strict, TwoTensor(t, t)]
+    assert list(map(_torch.is_wrapper, kinds)) == [False, False, False, True]
+
+
+def test_pytrees():
+    children, make = _torch.open_pytree({"a": 1})
+    assert (children, make([2]), _torch.open_pytree(object())) == ([1], {"a": 2}, None)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
+def test_the_memory_of_each_layout():
+    t = torch.eye(2)
+    tagged = t.as_subclass(type("Tagged", (torch.Tensor,), {}))
+    kinds = [t, tagged, t.to_sparse(), t.to_sparse_csr(), t.to_sparse_csc(), TwoTensor(t, t)]
+    assert [len(_torch.memory_of(kind)) for kind in kinds] == [1, 1, 2, 3, 3, 0]
+    assert not any(map(_torch.is_pinned, kinds))
+
+
+@pytest.mark.two_devices
+def test_devices():
+    assert _torch.is_pinned(torch.nn.Parameter(torch.ones(1).pin_memory()))
+    torch.ones(1, device="cuda:0")
+    assert _torch.has_context("cuda", 0)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert _torch.current_cuda_stream(0) == (side.stream_id, 0, side.device_type)
+        assert _torch.current_stream(0) == torch.accelerator.current_stream(0)
+        assert _torch.current_stream(0).stream_id == side.stream_id
+    _torch.select_device(1)
+    selected = torch.cuda.current_device()
+    _torch.select_device(0)
+    assert selected == 1
