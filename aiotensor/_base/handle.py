@@ -8,7 +8,7 @@ class Handle:
     """Cancels a registration, by `cancel()` or on leaving a `with` block. Dropping it does not.
 
     Example:
-        with aiotensor.on_ready_callback(model(x), print):
+        with aiotensor.on_ready_callback(model(x), lambda y: print(y.shape)):
             ...  # the callback can start only until this block ends
     """
 
@@ -25,7 +25,7 @@ class Handle:
             Whether this call stopped anything. It is False for a callback that has started.
 
         Example:
-            handle = aiotensor.on_ready_callback(model(x), print)
+            handle = aiotensor.on_ready_callback(model(x), lambda y: print(y.shape))
             stopped = handle.cancel()
         """
         return self._cancel()

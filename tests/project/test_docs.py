@@ -200,7 +200,8 @@ def run_the_docstrings_examples(folder):
         names |= {"torch": torch, "model": torch.clone, "device": "cuda", "x": full(1)}
         code = compile(public_api.example(docstring), name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         asyncio.run(evaluate(code, names))
-        print("ran", name)
+        with open("ran.txt", "a") as ran:  # not stdout, where an example's callback may be printing
+            print(name, file=ran)
 
 
 async def evaluate(code, names):
@@ -211,7 +212,7 @@ async def evaluate(code, names):
 @pytest.mark.cuda
 def test_the_docstrings_examples_run(child, tmp_path):
     ran = child(run_the_docstrings_examples, str(tmp_path), quiet=False)
-    assert ran.stdout.count("ran ") >= len(list(public_api.entries()))
+    assert (tmp_path / "ran.txt").read_text().split() == [name for name, *_ in public_api.entries()]
     assert "Traceback" not in ran.stderr
 
 
