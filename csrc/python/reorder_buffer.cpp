@@ -10,7 +10,7 @@ namespace aiotensor {
 namespace {
 
 constexpr std::size_t kOverhead = 64;  // as in weight.py, which weighs what this cannot
-constexpr int kMaxDepth = 2;
+constexpr int kMaxNesting = 2;
 
 // Whether `item` is plain data of at most `budget` bytes, which it takes from `budget`.
 bool fits(PyObject* item, std::size_t& budget, int depth = 0) {
@@ -21,7 +21,7 @@ bool fits(PyObject* item, std::size_t& budget, int depth = 0) {
   } else if (PyBytes_CheckExact(item)) {
     size += PyBytes_Size(item);
   } else if (!(PyLong_CheckExact(item) || PyFloat_CheckExact(item) || PyBool_Check(item) ||
-               item == Py_None || (is_sequence && depth < kMaxDepth))) {
+               item == Py_None || (is_sequence && depth < kMaxNesting))) {
     return false;
   }
   if (size > budget) return false;
