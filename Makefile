@@ -52,7 +52,7 @@ soak mutants: $(VENV)/.installed-dev
 sanitize:
 	mkdir -p build
 	for checks in thread address,undefined; do \
-		$(CXX) -std=c++17 -O1 -g -fsanitize=$$checks -fno-sanitize-recover=all -pthread -Icsrc \
+		$(CXX) -std=c++17 -O0 -g1 -fsanitize=$$checks -fno-sanitize-recover=all -pthread -Icsrc \
 			tests/native/*.cpp csrc/sync/*.cpp -o build/stress \
 		&& timeout 200 build/stress || exit; done
 
