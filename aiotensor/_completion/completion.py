@@ -15,7 +15,7 @@ import torch
 from aiotensor._base._core import DONE, INHERITED, PENDING, Latch, leak
 from aiotensor._base.errors import DeviceError
 from aiotensor._base.process import after_fork, inherited
-from aiotensor._completion.dispatch import dispatcher, new_token
+from aiotensor._completion.dispatch import block, dispatcher, new_token
 
 FAILED = 1  # the status of a latch whose error is kept on the Python side
 
@@ -100,6 +100,13 @@ def join(completions: Sequence[Completion]) -> Completion:
     joined = _Joined(sources if len(sources) > 1 else next(iter(sources), None))
     joined.follow([part for part in dict.fromkeys(parts) if part.latch.status != DONE])
     return joined
+
+
+def block_on(completion: Completion) -> None:
+    """Blocks this thread until `completion` finishes, and raises its error."""
+    block([completion.latch])
+    if (error := completion.error()) is not None:
+        raise error
 
 
 class DeviceStream(Hashable, Protocol):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from aiotensor._base import _core
-from aiotensor._completion.dispatch import block
+from aiotensor._completion.completion import block_on
 from aiotensor._transfers.buffers import SLAB_BYTES, Buffer, staging_slabs
 from aiotensor._transfers.layout import Packing
 from aiotensor.backends._fenced_stream import FencedStream
@@ -79,9 +79,7 @@ class TorchCopier:
         copied = self._stream.place([device])
 
         def finish() -> None:
-            block([copied.latch])
-            if (error := copied.error()) is not None:
-                raise error
+            block_on(copied)
             if direction == "download":
                 _core.unpack(staged.data_ptr(), [(host.data_ptr(), len(staged))])
 

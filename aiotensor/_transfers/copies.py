@@ -24,7 +24,7 @@ from aiotensor._trees.nest import Nest
 from aiotensor._trees.tensors import can_stage, plain_view
 from aiotensor._workers.calls import JobRunner
 from aiotensor.backends._fenced_stream import FencedStream
-from aiotensor.backends._streams import CAPTURE_MODE_RELAXED, StreamBackend, on_stream
+from aiotensor.backends._streams import CAPTURE_MODE_RELAXED, StreamBackend, on_streams
 
 T = TypeVar("T")
 
@@ -134,11 +134,8 @@ def on_side_streams(
     """
     streams = {index: backend.side_stream(index, direction) for index in devices}
     fenced = {index: fenced_stream(backend, stream) for index, stream in streams.items()}
-    with contextlib.ExitStack() as stack:
-        for stream in streams.values():
-            stack.enter_context(on_stream(stream))
-        with Copying(backend, fenced.values()):
-            yield fenced
+    with on_streams(streams.values()), Copying(backend, fenced.values()):
+        yield fenced
 
 
 def transfer_span(name: str, tensors: list[torch.Tensor]) -> AbstractContextManager[object]:

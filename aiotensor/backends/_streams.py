@@ -5,7 +5,7 @@ import threading
 import warnings
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -271,6 +271,15 @@ class on_stream:
 
     def __exit__(self, *exc_info: object) -> None:
         set_stream(self._previous)
+
+
+@contextlib.contextmanager
+def on_streams(streams: Iterable[torch.Stream]) -> Iterator[None]:
+    """`on_stream`, for a stream on each of several devices."""
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            stack.enter_context(on_stream(stream))
+        yield
 
 
 def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:

@@ -22,12 +22,11 @@ import torch
 from aiotensor._base import _torch
 from aiotensor._base._core import poller_nap
 from aiotensor._base.process import per_process
-from aiotensor._completion.completion import READY, Completion, join
-from aiotensor._completion.dispatch import block
+from aiotensor._completion.completion import READY, Completion, block_on, join
 from aiotensor._completion.threads import SerialExecutor
 from aiotensor.backends._base import Backend
 from aiotensor.backends._poller import Poller
-from aiotensor.backends._streams import StreamBackend, on_stream
+from aiotensor.backends._streams import StreamBackend, on_stream, on_streams
 from aiotensor.backends._wait_threads import WaitThreads, wait_here
 
 if TYPE_CHECKING:  # some builds of torch have no distributed support
@@ -161,10 +160,8 @@ class DistributedBackend(Backend):
                     "this future holds no tensors, so it does not tell when its kernels end, as "
                     "with coalesced NCCL work: wait for the Work itself"
                 )
-            with contextlib.ExitStack() as stack:
-                for current in callers_streams:
-                    stack.enter_context(on_stream(current))
-                _block_on(self._place_value(future.value(), stream))
+            with on_streams(callers_streams):
+                block_on(self._place_value(future.value(), stream))
 
         return _peer_threads().start(wait)
 
@@ -178,11 +175,9 @@ class DistributedBackend(Backend):
         if backend is None:
             wait()
             return
-        with backend.borrowed_streams() as streams, contextlib.ExitStack() as stack:
-            for stream in streams:
-                stack.enter_context(on_stream(stream))
+        with backend.borrowed_streams() as streams, on_streams(streams):
             wait()
-            _block_on(join(backend.place(streams, None)))
+            block_on(join(backend.place(streams, None)))
 
     def _place_tensor(self, tensor: Any) -> Completion:
         """Waits for an `AsyncCollectiveTensor`.
@@ -203,12 +198,12 @@ class DistributedBackend(Backend):
                 return
             with on_stream(callers_stream):
                 trigger_wait()
-            _block_on(join(backend.place([callers_stream], None, [tensor])))
+            block_on(join(backend.place([callers_stream], None, [tensor])))
 
         def wait_on_a_new_thread() -> None:
             done = Completion()
             SerialExecutor("collective", linger=0).submit(partial(wait_here, wait, done))
-            _block_on(done)
+            block_on(done)
 
         return _collective_threads().start(wait_on_a_new_thread)
 
@@ -235,13 +230,6 @@ def _as_this_thread(fn: Callable[[], object]) -> Callable[[], object]:
     with torch.inference_mode(False), torch.enable_grad():
         output = _CallInBackward.apply(torch.zeros((), device="cpu", requires_grad=True), fn)
     return output.backward  # type: ignore[no-any-return]
-
-
-def _block_on(completion: Completion) -> None:
-    """Blocks this thread until `completion` finishes, and raises its error."""
-    block([completion.latch])
-    if (error := completion.error()) is not None:
-        raise error
 
 
 def _watchdog_result_of(work: Any) -> _Future | None:
@@ -310,7 +298,7 @@ def _one_thread_at_a_time(method: Callable[[Any], object]) -> Callable[[Any], ob
         storage = tensor.elem.untyped_storage()
         ours = _SharedWait()
         while (first := _first_waits().setdefault(storage, ours)) is not ours:
-            _block_on(first)
+            block_on(first)
         try:
             return method(tensor)
         except Exception as error:

@@ -46,9 +46,9 @@ PORTABLE_WAITER = [
 ]
 
 COLLECTIVES_AND_FUTURES = [
-    Guard("DistributedBackend._wait_through_streams", Drop("_block_on"), "distributed"),
-    Guard("DistributedBackend._place_tensor", Drop("_block_on", "place"), "distributed"),
-    Guard("DistributedBackend._place_future", Drop("_block_on"), "distributed"),
+    Guard("DistributedBackend._wait_through_streams", Drop("block_on"), "distributed"),
+    Guard("DistributedBackend._place_tensor", Drop("block_on", "place"), "distributed"),
+    Guard("DistributedBackend._place_future", Drop("block_on"), "distributed"),
     Guard("DistributedBackend._place_future", Force("_hides_device_work", False), "nccl"),
     Guard("DistributedBackend._place_nccl", Replace("is_completed", "True"), "nccl"),
     Guard("DistributedBackend._place_nccl", Replace("watchdog_result.done", "False"), "nccl"),
@@ -118,7 +118,7 @@ TRANSFERS = [
     Guard("_Upload.run", Drop("hand_over"), "transfers"),
     Guard("_Upload._fence", ReplaceArgument("place", 2, "[]"), "transfers"),
     Guard("results._release", Force("has_faulted", False), FAULT),
-    Guard("TorchCopier._start_chunk", Drop("block"), "transfers -k portable"),
+    Guard("TorchCopier._start_chunk", Drop("block_on"), "transfers -k portable"),
 ]
 
 OFFLOAD = [

@@ -13,13 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_co
 from aiotensor import pipeline
 from aiotensor._pipeline.stage_worker import StageWorker
 from aiotensor._trees.nest import Nest
-from tests.helpers import PATIENCE, soon, still_waiting
+from tests.helpers import PATIENCE, collect, soon, still_waiting
 
-pytestmark = [
-    pytest.mark.anyio,
-    pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning"),
-    pytest.mark.filterwarnings("ignore:os.fork.. was called:RuntimeWarning"),  # JAX's
-]
+pytestmark = pytest.mark.anyio
 
 Pair = namedtuple("Pair", "first second")
 
@@ -31,11 +27,6 @@ def image(n):
 class Reader(UserDict):
     def __setitem__(self, key, value):
         super().__setitem__(key, value + 0)
-
-
-async def collect(p):
-    async with p as items:
-        return [item async for item in items]
 
 
 ROWS = {

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 
 from aiotensor import pipeline
 from aiotensor._pipeline.processes import mapping
-from tests.helpers import PATIENCE, soon
+from tests.helpers import PATIENCE, collect, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -24,11 +24,6 @@ Pair = namedtuple("Pair", "first second")
 
 class Tagged(torch.Tensor):
     pass
-
-
-async def collect(p):
-    async with p as items:
-        return [item async for item in items]
 
 
 async def until_the_error(p, kind):

@@ -174,7 +174,7 @@ class ProcessMapper:
             return
         results, seconds = reply
         chunk = self._chunks[process].popleft()
-        outcomes, nbytes = _decode(process.link, results, len(chunk.items))
+        outcomes, nbytes = _decode(process.link, results)
         for position, (succeeded, value) in zip(chunk.items, outcomes, strict=True):
             if succeeded:
                 self._worker.items += 1
@@ -237,7 +237,7 @@ class ProcessMapper:
         return position if self._finishes is None else next(self._finishes)
 
 
-def _decode(link: Link, results: Results | Columns, count: int) -> tuple[list[_Outcome], int]:
+def _decode(link: Link, results: Results | Columns) -> tuple[list[_Outcome], int]:
     """Returns each item's outcome, and the bytes that they took."""
     if isinstance(results, Columns):
         return [(True, row) for row in decode_columns(link, results)], results.nbytes
