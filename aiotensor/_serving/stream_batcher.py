@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import perf_counter
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 import torch
 from typing_extensions import TypeVar
@@ -38,6 +38,7 @@ from aiotensor._waiting.ready import checkpoint_if_cancelled
 from aiotensor._workers.block import AsyncOnly
 
 T = TypeVar("T")
+Given = TypeVar("Given")
 R = TypeVar("R", default=Any)
 
 
@@ -170,7 +171,7 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
             max_steps = require_count(max_steps, "max_steps")
         priority = require_number(priority, "priority")
         timeout = None if timeout is None else require_timeout(timeout)
-        return _Stream(self, item, max_steps, priority, timeout)
+        return _StreamBlock(self, partial(self._open_stream, item, max_steps, priority, timeout))
 
     def session(
         self, item: T | None = None, *, idle_timeout: float | None = 60
@@ -199,7 +200,7 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
         """
         if idle_timeout is not None:
             idle_timeout = require_seconds(idle_timeout, "idle_timeout")
-        return _SessionBlock(self, item, idle_timeout)
+        return _SessionBlock(self, partial(self._open_session, item, idle_timeout))
 
     def _make_runner(self, options: CallOptions) -> StreamRunner:
         self._steps = StreamRunner(options, self._stream_options, self._requests, self._supervisor)
@@ -276,29 +277,30 @@ def _cost_limit(limit: float | None, name: str) -> float:
     return math.inf if limit is None else require_max_cost(limit, name)
 
 
-class _Stream(AsyncOnly, Generic[T, R]):
-    """What `StreamBatcher.stream` returns. It does not keep the outputs that it gives."""
+class _RequestBlock(AsyncOnly, Generic[Given]):
+    """Queues a request when it is entered, which can be done once. It does not keep what it gives."""
+
+    _KIND: ClassVar[str]  # the method that returns it
 
     def __init__(
-        self,
-        batcher: StreamBatcher[T, R],
-        item: T,
-        max_steps: int | None,
-        priority: float,
-        timeout: float | None,
+        self, batcher: StreamBatcher[Any, Any], opener: Callable[[], tuple[Request, Given]]
     ) -> None:
         self._batcher = batcher
-        self._unopened = [partial(batcher._open_stream, item, max_steps, priority, timeout)]
+        self._unopened = [opener]
+
+    async def __aenter__(self) -> Given:
+        await checkpoint_if_cancelled()
+        if not self._unopened:
+            raise RuntimeError(f"a {self._KIND} is entered once: call {self._KIND}() again")
+        self._request, given = self._unopened.pop()()
+        return given
+
+
+class _StreamBlock(_RequestBlock[AsyncIterator[R]]):
+    _KIND = "stream"
 
     def __aiter__(self) -> AsyncIterator[R]:
         raise TypeError("enter the stream first: `async with batcher.stream(...) as outputs:`")
-
-    async def __aenter__(self) -> AsyncIterator[R]:
-        await checkpoint_if_cancelled()
-        if not self._unopened:
-            raise RuntimeError("a stream is entered once: call stream() again")
-        self._request, outputs = self._unopened.pop()()
-        return outputs
 
     async def __aexit__(self, exc_type: type[BaseException] | None, *_: object) -> None:
         buffer = self._request.future
@@ -309,21 +311,8 @@ class _Stream(AsyncOnly, Generic[T, R]):
         buffer.failure = None
 
 
-class _SessionBlock(AsyncOnly, Generic[T, R]):
-    """What `StreamBatcher.session` returns."""
-
-    def __init__(
-        self, batcher: StreamBatcher[T, R], item: T | None, idle_timeout: float | None
-    ) -> None:
-        self._batcher = batcher
-        self._unopened = [partial(batcher._open_session, item, idle_timeout)]
-
-    async def __aenter__(self) -> Session[R]:
-        await checkpoint_if_cancelled()
-        if not self._unopened:
-            raise RuntimeError("a session is entered once: call session() again")
-        self._request, session = self._unopened.pop()()
-        return session
+class _SessionBlock(_RequestBlock[Session[R]]):
+    _KIND = "session"
 
     async def __aexit__(self, exc_type: type[BaseException] | None, *_: object) -> None:
         batcher, buffer = self._batcher, self._request.future
