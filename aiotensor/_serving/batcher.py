@@ -74,29 +74,40 @@ class Batcher(BatcherBase, Generic[T, R]):
     """Gathers requests into calls of `fn(items)`, inside an `async with` or `with` block.
 
     The next batch is launched while the device runs this one. A normal exit finishes the requests
-    that were accepted, and any other fails them with `ClosedError`. It can then be entered again.
-    For type checkers, `Batcher[T, R]` takes items of type `T` and gives results of type `R`.
+    that were accepted, and any other fails them with `ClosedError`. It can then be entered again,
+    on any loop. For type checkers, `Batcher[T, R]` takes items of type `T` and gives results of
+    type `R`.
+
+    `fn` has the device, streams and context variables of whoever entered, and the modes and streams
+    that one call sets do not reach the next. A sync `fn` has its callers' torch thread count, and
+    autocast's weight cache off. `SystemExit` or `KeyboardInterrupt` in an async `fn` ends the
+    program: asyncio's loop stops, and trio raises it in a `submit` or at the exit. From a sync `fn`
+    it reaches a caller as the cause of a `RuntimeError`.
 
     Args:
         fn: Returns a list with a result or an exception for each item, or a tensor, or a tuple or
             mapping of tensors, with a row for each. A sync function runs on a thread in inference
-            mode, and an async one on the loop.
+            mode, and an async one on the loop that entered. Any stream may read its argument.
         max_size: The most items in a batch: 32 by default, or else the largest of `sizes`.
         max_wait: Seconds for which a request may wait for a fuller batch.
         cost: Gives an item's size, such as its tokens. Only items of like cost share a batch.
-        max_cost: The most for a batch's padded size times its highest cost.
+        max_cost: The most for a batch's padded size times its highest cost. An item that cannot fit
+            raises `ValueError`.
         key: Only items with equal keys share a batch.
-        collate: Makes `fn`'s argument from the list of items, on the host, as `torch.stack` does.
+        collate: Makes `fn`'s argument, which may be any nest, from the list of items. It runs on a
+            thread. `torch.stack` and `default_collate` are the quickest.
         sizes: The only batch sizes that `fn` sees. Copies of a batch's last item fill it up.
-        warm_up: An item that entering runs through `fn`, once at each of `sizes`, or else alone.
+        warm_up: An item that entering runs through `fn`, once at each of `sizes` that `max_cost`
+            allows, or else alone.
         max_queue: How many requests may wait for a batch.
         in_flight: How many batches may be launched and not finished, which is 2 by default. Only if
             it is given does an async function have several calls inside it at once.
-        device: Where to move the tensors in `fn`'s argument.
+        device: Where to move the tensors in `fn`'s argument. It is a sync `fn`'s current device.
         to_host: Whether to move results to the CPU.
         split_on_error: Whether to halve and retry a batch that raises, until one request fails.
-            By default that is done for a sync function, and not for an async one.
-        name: What its counters and spans are called.
+            By default that is done for a sync function, and not for an async one, which may be
+            calling a service that is down.
+        name: What its counters and spans are called. By default it is `fn`'s name.
 
     Raises:
         TypeError, ValueError: An argument is of the wrong kind, or out of range.
@@ -200,11 +211,16 @@ class Batcher(BatcherBase, Generic[T, R]):
     async def submit(self, item: T, *, priority: float = 0, timeout: float | None = None) -> R:  # noqa: ASYNC109
         """Returns the result for `item`. Any task on any loop may call it.
 
-        A request that is cancelled or expires while it is queued is never computed.
+        A request that is cancelled or expires while it is queued is never computed. Closing a
+        loop does not cancel its requests, so cancel its tasks first, as `asyncio.run` does.
+
+        If the caller is on another stream than the batcher, the request joins no batch until that
+        stream has written the item, and the result is safe to use on that stream. If a third stream
+        allocated the item, the whole batch waits for that stream.
 
         Args:
             item: What `fn` will get in its list.
-            priority: A higher one goes first.
+            priority: A higher one goes first, and can starve a lower one.
             timeout: The most seconds to wait, in the queue and for the batch together.
 
         Raises:
@@ -249,7 +265,8 @@ class Batcher(BatcherBase, Generic[T, R]):
         """`submit`, for a thread that has no loop. It blocks until the result has come.
 
         The item is read after the work that this thread's stream has queued, and the result is safe
-        to use on that stream.
+        to use on that stream. Both `call` and `submit` work after either kind of entry. For `check`
+        and `replace`, a thread uses `asyncio.run`.
 
         Args:
             item: What `fn` will get in its list.
@@ -324,7 +341,8 @@ class Batcher(BatcherBase, Generic[T, R]):
         """Returns the results for `items`, in their order. It is accepted or refused as a whole.
 
         At most `max_size` of the items are in the queue at once, so they take turns with other
-        requests. When the call raises or is cancelled, the rest are withdrawn.
+        requests. When the call raises or is cancelled, the rest are withdrawn, and count as
+        `cancelled`.
 
         Args:
             items: Any number of what `submit` takes.
@@ -334,7 +352,8 @@ class Batcher(BatcherBase, Generic[T, R]):
                 the time-out, `ClosedError` and `DeviceError` are raised even so.
 
         Raises:
-            Exception: What `submit` would raise, for the first item that fails.
+            Exception: What `submit` would raise, for the first item that fails. A note has its
+                index.
 
         Example:
             async with aiotensor.Batcher(list) as batcher:
@@ -377,8 +396,9 @@ class Batcher(BatcherBase, Generic[T, R]):
     async def replace(self, fn: Callable[[Any], Any]) -> None:
         """Warms `fn` up, and has it run the batches from then on. No request is lost.
 
-        The warm-up calls take turns with the old function's batches. When this returns, no batch is
-        using the old function, and the batcher has let go of it.
+        The warm-up calls take turns with the old function's batches, so requests wait while one of
+        them compiles, and both models are in memory. When this returns, no batch is using the old
+        function, and the batcher has let go of it. The counters and the name stay.
 
         Args:
             fn: The new function. It is async if the old one is.

@@ -2,6 +2,7 @@
 
 `_trees/split.py` defines rows and columns. A tuple or a mapping is taken for columns. One that has
 as many members as the batch has items is *square*, and might have a member for each item instead.
+So that batch is run again in halves. If it cannot be, and the members are alike, it is refused.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -2,6 +2,10 @@
 
 The function may have changed its items before it raised. So it gets copies of their lists and
 dicts, and whatever else is in an item is *marked* before the call, and compared after a failure.
+
+Nothing shows a change to an iterator, or to an inference tensor on a device, so those count as
+changed. Reading a PIL image that is not yet loaded does change it. With one of torch's own collate
+functions, the user's code never sees the items, so nothing is marked.
 """
 
 import contextlib

@@ -36,6 +36,9 @@ class Limits:
 class MemoryLimit:
     """The padded cost that a batch may have, as learned from running out of memory.
 
+    Only `torch.OutOfMemoryError` and `MemoryError` count, and not the plain `RuntimeError` of
+    torch's CPU allocator.
+
     It is only an estimate, so it has no lock: a lost update costs one more failed batch.
     """
 

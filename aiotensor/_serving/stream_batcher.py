@@ -47,25 +47,34 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
 
     The next step is launched before the outputs of this one reach the host. A normal exit finishes
     the streams that were accepted, and any other fails them with `ClosedError`. It can then be
-    entered again.
+    entered again. Unlike a `Batcher`, it takes only `async with`.
+
+    Streams get their slots by priority, and then by age. One whose cost does not fit yet holds up
+    those behind it, so cheap ones cannot starve it.
 
     Args:
-        step: Gets the running `StreamSequence`s, and returns an output for each, in any form that a
-            `Batcher`'s function may. An output of None is passed over. It runs on a thread, in
-            inference mode.
-        start: Takes the place of `step` for each sequence's first step, and gets only newcomers. If
-            it raises, it is tried again with each half of them, so that a bad one fails alone.
+        step: Gets the running `StreamSequence`s in the order of their admission, and returns an
+            output for each, in any form that a `Batcher`'s function may. An output of None is
+            passed over, which serves a prefill in chunks. It runs on a thread, in inference mode.
+        start: Takes the place of `step` for each sequence's first step, and gets only newcomers. Its
+            calls alternate with those of `step`. If it raises, it is tried again with each half of
+            them, with `state` and `finish` reset, so that a bad one fails alone.
         max_size: The most sequences that run at once, and so the number of slots.
         max_new: The most that join in one step. By default there is no limit.
         max_new_cost: The most for the sum of their costs. A costlier one joins alone.
-        max_queue: How many streams may wait for a slot.
+        max_queue: How many streams and sessions may wait for a slot. Each waits at least until the
+            next step, so allow for a burst.
         in_flight: How many steps may be launched and not read.
         max_buffer: How many outputs a reader may fall behind, and how many inputs a session may
             have waiting.
-        done: `done(sequence, output)` sees each output, and returns true to make it the last.
-        release: `release(sequence)` runs once when a sequence has ended, before its slot is reused.
+        done: `done(sequence, output)` sees each output but None, in order, on the step's thread,
+            and returns true to make it the last. For it, a sequence keeps up to `in_flight` states.
+        release: `release(sequence)` runs once for each sequence that got a slot, however it ends,
+            on the step's thread. That is after the launch of its last step and its last `done`, and
+            before its slot is reused. An error in it is logged.
         cost: Gives an item's size, such as the cache that it needs.
-        max_total_cost: The most for the sum of the running sequences' costs.
+        max_total_cost: The most for the sum of the running sequences' costs. A costlier item raises
+            `ValueError`.
         device: Where to move the tensors of each item, and of each input of a session.
         to_host: Whether to move outputs to the CPU.
         name: What its counters and spans are called.
@@ -145,6 +154,10 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
 
         Leaving the block ends the sequence, and so does dropping the outputs.
 
+        Only a reader's own lag counts towards `max_buffer`: the steps pause while its whole loop is
+        32 steps behind, or `max_buffer` if that is less. They do not pause for a loop that has
+        stopped, or that has been blocked for a second while other loops have streams.
+
         Args:
             item: What the sequence's `item` will be.
             max_steps: The most steps that it may be in, or None for no limit. Put a hard limit such
@@ -152,6 +165,7 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
                 have been launched.
             priority: A higher one gets a slot first.
             timeout: The most seconds for the whole stream, in the queue and running together.
+                It is a timer on the reader's loop, so it does not fire while that loop is stopped.
 
         Raises:
             OverloadedError: At entry, the queue is full. Or the reader fell `max_buffer` behind.
@@ -180,9 +194,15 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
 
         `await session.submit(chunk)` has one step see `chunk` as `sequence.input`, and returns that
         step's output. Between its inputs the session keeps its slot and `state`, and is in no step.
+        Streams and sessions may share a batcher.
+
+        Cancelling a `submit` withdraws its input, unless that has been launched. With `max_buffer`
+        inputs waiting, another raises `OverloadedError`, and the session goes on. What would end a
+        stream with an error is raised by one `submit`. Once the session has ended in any way, the
+        others raise `ClosedError`. A normal exit of the batcher first finishes submitted inputs.
 
         Args:
-            item: What the sequence's `item` will be.
+            item: What the sequence's `item` will be. The session's cost is `cost(item)`.
             idle_timeout: Seconds with no input after which it is released, or None for no limit.
 
         Raises:
@@ -278,7 +298,7 @@ def _cost_limit(limit: float | None, name: str) -> float:
 
 
 class _RequestBlock(AsyncOnly, Generic[Given]):
-    """Queues a request when it is entered, which can be done once. It does not keep what it gives."""
+    """Entering queues a request, and can be done once. The block does not keep what it gives."""
 
     _KIND: ClassVar[str]  # the method that returns it
 

@@ -86,10 +86,6 @@ def with_fastapi():
     }
 
 
-def with_a_batcher():
-    return {"batcher": aiotensor.Batcher(list), "pytest": pytest}
-
-
 def with_autograd():
     def model(x):
         return SimpleNamespace(mean=lambda: SimpleNamespace(backward=backward(chain(3, id, x))))
@@ -137,12 +133,6 @@ def post_to_flask(names):
         return names["app"].test_client().post("/embed", json=[2]).json == [2]
 
 
-def run_its_test(names):
-    for _ in range(2):
-        asyncio.run(names["test_one_row"]())
-    return names["batcher"].stats().completed == 1
-
-
 def use_the_back_end(names):
     backend, thing = names["ThingBackend"](), names["Thing"]()
     return backend.claims(thing) and len(backend.place([thing], None)) == 1
@@ -155,10 +145,9 @@ SPECIAL = {
     "backends-3": ("example", with_the_seam, use_the_back_end),
     "offloading-1": ("cuda", with_autograd, lambda names: names["saved"].stats().downloads == 2),
     "transfers-3": ("cuda", with_an_optimizer, lambda _: torch.load("checkpoint.pt")["model"]),
-    "serving-2": ("cuda", with_fastapi, lambda names: post(names, "/embed", [2]) == [2]),
-    "serving-3": ("cuda", on_the_device, post_to_flask),
-    "serving-4": ("cuda", with_a_batcher, run_its_test),
-    "serving-5": ("example", dict, lambda names: list(map(len, names["frames"])) == [3, 2]),
+    "serving-1": ("cuda", with_fastapi, lambda names: post(names, "/embed", [2]) == [2]),
+    "serving-2": ("cuda", on_the_device, post_to_flask),
+    "serving-3": ("example", dict, lambda names: list(map(len, names["frames"])) == [3, 2]),
     "streaming-3": (
         "cuda",
         with_fastapi,
