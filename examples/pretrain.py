@@ -38,6 +38,13 @@ class BadInput(Exception):
     """A file that the user can put right. It is shown without a traceback."""
 
 
+def make_folder(folder: Path, purpose: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot make the folder for {purpose}: {error}") from None
+
+
 def find_shards(folder: Path) -> list[str]:
     """Their names, sorted, since every rank and every resume must see one order."""
     paths = [*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]
@@ -116,8 +123,12 @@ class TinyModel(nn.Module):
 def save(path: Path, step: int, parts: dict[str, Any]) -> None:
     """One file has the model and the loader's position, so a kill cannot leave them at odds."""
     draft = path.with_name(path.name + ".partial")
-    torch.save({"step": step} | {name: part.state_dict() for name, part in parts.items()}, draft)
-    draft.replace(path)  # in one step, so that a kill leaves the old file or the new one
+    state = {"step": step} | {name: part.state_dict() for name, part in parts.items()}
+    try:
+        torch.save(state, draft)
+        draft.replace(path)  # in one step, so that a kill leaves the old file or the new one
+    except (OSError, RuntimeError) as error:  # torch raises the second for a file it cannot write
+        raise BadInput(f"{path} cannot be written: {error}") from None
 
 
 def load(path: Path, parts: dict[str, Any]) -> int:
@@ -141,6 +152,8 @@ def train(folders: dict[str, Path], steps: int, checkpoint: Path | None, save_ev
     if GLOBAL_BATCH % world_size:
         raise BadInput(f"{world_size} ranks cannot share a step's {GLOBAL_BATCH} rows equally")
     loader = make_loader(folders, world_size)
+    if checkpoint:
+        make_folder(checkpoint.parent, "the checkpoint")
     torch.manual_seed(0)
     model = TinyModel()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
@@ -184,7 +197,7 @@ def write_samples(folders: dict[str, Path]) -> None:
     animals = ["cat", "dog", "heron", "otter", "wren"]
     forms = {"web": "The {} saw {} {}s. ", "code": "{} = {} * {}\n"}
     for name, folder in folders.items():
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder, "the samples")
         for shard in range(6):
             with (folder / f"{name}-{shard}.jsonl").open("w") as file:
                 for _ in range(200):
@@ -206,8 +219,6 @@ def main() -> None:
     options = parser.parse_args()
     if options.save_every < 1:
         parser.error("--save-every must be at least 1")
-    if options.checkpoint is not None:
-        options.checkpoint.parent.mkdir(parents=True, exist_ok=True)
     folders = {name: getattr(options, name) for name in WEIGHTS}
     if "LOCAL_RANK" in os.environ:  # torchrun started us
         dist.init_process_group("gloo")

@@ -129,6 +129,28 @@ def test_an_empty_or_foreign_checkpoint_is_named_and_left_alone(write, run, tmp_
     assert (tmp_path / "lm.pt").read_bytes() == content
 
 
+@pytest.mark.parametrize(
+    ("checkpoint", "message"),
+    [
+        ("notes/lm.pt", "^cannot make the folder for the checkpoint: .*notes"),
+        ("notes/run/lm.pt", "^cannot make the folder for the checkpoint: .*notes"),
+        ("web", "^web is not a checkpoint of this example"),
+        ("", r"^\. is not a checkpoint of this example"),
+        ("lm.pt", r"^lm\.pt cannot be written"),
+    ],
+)
+def test_a_misplaced_checkpoint_gets_a_plain_message(checkpoint, message, run, tmp_path):
+    (tmp_path / "notes").touch()
+    (tmp_path / "lm.pt.partial").mkdir()  # unlike a read-only folder, this stops root too
+    with pytest.raises(SystemExit, match=message):
+        run("--steps=1", f"--checkpoint={checkpoint}")
+
+
+def test_a_checkpoint_gets_its_folder(run):
+    run("--steps=1", "--checkpoint=runs/first/lm.pt")
+    assert torch.load("runs/first/lm.pt")["step"] == 1
+
+
 def test_a_checkpoint_of_other_shards_is_refused(run, tmp_path):
     run("--steps=1", "--checkpoint=lm.pt")
     (tmp_path / "web/web-0.jsonl").unlink()
@@ -139,3 +161,9 @@ def test_a_checkpoint_of_other_shards_is_refused(run, tmp_path):
 def test_samples_never_replace_a_folder(run):
     with pytest.raises(SystemExit, match="web exists already"):
         run("--write-samples")
+
+
+def test_a_folder_for_samples_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "notes").touch()
+    with pytest.raises(pretrain.BadInput, match=r"^cannot make the folder for the samples.*notes"):
+        pretrain.write_samples({"web": tmp_path / "notes/web"})
