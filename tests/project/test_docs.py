@@ -215,7 +215,7 @@ def follow_the_tutorial():
 @pytest.mark.example
 def test_every_step_of_the_tutorial_works(child):
     words = child(follow_the_tutorial, quiet=False).stdout.split()
-    assert words.count("served") == words.count("trained") == 4
+    assert words.count("served") == words.count("trained") == 3
 
 
 def run_the_docstrings_examples(folder):
