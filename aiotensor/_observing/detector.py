@@ -54,7 +54,8 @@ def detect_blocking(action: Literal["warn", "raise"] = "warn") -> AbstractContex
     """Reports each call that waits for a CUDA device on a thread that runs an event loop.
 
     Detection covers every thread of the process for as long as the `with` block lasts. The report
-    names the line of the call, and says what to await instead.
+    names the nearest line outside installed packages, and says what to await instead. A pipeline's
+    plain `for` and a batcher's `call` on a loop are reported too.
 
     Args:
         action: "warn" gives a `RuntimeWarning`, once for each line. "raise" makes the blocking call

@@ -137,6 +137,10 @@ def _legal_name(name: str, forbidden: str) -> str:
 class PrometheusBackend(_Exporter):
     """Shows the counters and histograms to Prometheus. Pass it to `add_backend`.
 
+    Times have buckets from 100 µs to 100 s, in steps of 1, 2.5 and 5, and sizes have the powers of
+    two up to 4,096. Your own counters are gauges, with `_` for each character that a name cannot
+    have. The totals of each metric's last 1,024 closed series are kept, in case they come back.
+
     Args:
         registry: A `prometheus_client.CollectorRegistry`. By default, the client's global one.
 
@@ -213,6 +217,10 @@ class _Collector(_Family):
 
 class OpenTelemetryBackend(_Exporter):
     """Shows the counters and histograms to OpenTelemetry. Pass it to `add_backend`.
+
+    The metrics are those of `PrometheusBackend`, with names in lower case and times in the unit
+    `s`. A `View` can choose other buckets. OpenTelemetry cannot read buckets when it collects, so
+    each value is recorded as it comes, which adds to the cost of every request.
 
     Args:
         meter: An `opentelemetry.metrics.Meter`. By default, one from the global provider.

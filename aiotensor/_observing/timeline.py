@@ -33,6 +33,11 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     It has a track for each worker, stage and stream. If a loop is running when the block is
     entered, that loop gets a track too. The file is written as the block ends, even after an error.
+    Work that began before the block is not seen. Spans beyond 200,000 are dropped, and the log and
+    the timeline say how many. A forked child does not record.
+
+    `torch.profiler` names its copies of the spans `aiotensor.<kind>: <name>`. For other threads',
+    pass it `experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)`.
 
     Args:
         path: The JSON file to write. An existing one is overwritten.

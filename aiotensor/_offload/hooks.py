@@ -50,10 +50,18 @@ _first_offloads = WeakKeys[torch.UntypedStorage, weakref.ref[OffloadedStorage]](
 def offload(*, min_bytes: int = 1 << 20, prefetch: int = 2) -> "Offload":
     """Returns a context manager in which tensors that are saved for backward move to the host.
 
-    The copies run beside the compute, and the host does not wait for them. Parameters and their
-    views stay on the device, as does whatever has outlived an earlier step, such as a buffer. If
-    the host cannot pin room for a tensor, the tensor stays, with a `RuntimeWarning`. A saved tensor
-    that is changed in place makes backward raise, as it does without hooks.
+    The copies run beside the compute, and the host does not wait for them. A saved tensor that is
+    changed in place makes backward raise, as it does without hooks and unlike with `save_on_cpu`.
+    These stay on the device:
+
+    - a leaf that needs a gradient, such as a parameter, and its views
+    - what needs no gradient and has outlived an earlier step, such as a buffer after the first step
+    - a sparse tensor, a subclass, a tensor from DLPack, and whatever a graph capture saves
+    - a tensor for which the host cannot pin room, with a `RuntimeWarning`
+
+    Views of most of one storage move once for each dtype. Of a smaller slice, only its span moves.
+    A tensor that another stream or a pluggable allocator allocated is freed only once the device
+    has caught up. torch keeps the pinned memory for later steps, rounded up to powers of two.
 
     Args:
         min_bytes: Smaller tensors stay on the device.

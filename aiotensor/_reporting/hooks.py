@@ -114,12 +114,32 @@ def subscribe(kind: OwnKind, callback: Callable[[Span], object]) -> Handle: ...
 def subscribe(kind: str, callback: Callable[..., object]) -> Handle:
     """Calls `callback` whenever `kind` happens, until the returned handle is cancelled.
 
-    The callback runs inline, on any thread, so it must be quick. If it raises, that is logged. A
-    hook for one of torch's kinds turns on torch's CUDA tracing, which is for debugging only.
+    The callback runs inline, on any thread, so it must be quick. If it raises, that is logged, but
+    `KeyboardInterrupt` and `SystemExit` on the main thread go on. What a hook does itself is not
+    reported, and no hook survives a fork. aiotensor's kinds give a `Span` of:
+
+    - `fence_placed`: the moment at which a fence is placed
+    - `fence_finished`: a fence, from its placing to its finish, with `failed` in its details
+    - `task_resumed`: a task's wait for work that was not finished yet
+    - `worker_call`: a call of the function of a worker, a `run` stage or a sync batcher
+    - `transfer`: the host's part of a copy, with `tensors` and `bytes`
+    - `batch`: the launch of a batch or of a `StreamBatcher`'s step, with `size`
+    - `stage`: a stretch in which a pipeline stage is busy
+
+    torch's kinds give the raw handles of:
+
+    - `event_creation`, `event_deletion`, `event_synchronization`: the event
+    - `event_record`, `event_wait`: the event and the stream
+    - `memory_allocation`, `memory_deallocation`: the address
+    - `stream_creation`, `stream_synchronization`: the stream
+    - `device_synchronization`: nothing
+
+    Those turn on torch's CUDA tracing, which is for debugging only. Cancelling the last such hook
+    turns it off by a private flag, except where that cannot be found, as on Windows. Start torch's
+    CUDA sanitizer before any hook, or it sees nothing.
 
     Args:
-        kind: One of aiotensor's kinds, such as "transfer", or one of torch's, such as
-            "memory_allocation". docs/observing.md lists them.
+        kind: One of the kinds above.
         callback: Takes a `Span` for aiotensor's kinds, and raw CUDA handles for torch's.
 
     Raises:

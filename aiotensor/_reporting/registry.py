@@ -43,7 +43,8 @@ _backends: dict[object, Backend] = {}
 def register(key: str, callback: Callable[[], float]) -> Handle:
     """Adds a counter, until the returned handle is cancelled.
 
-    Cancelling waits for a read that is in progress, and `callback` is never called after that.
+    Cancelling waits for a read that is in progress, and `callback` is never called after that. The
+    counter survives a fork.
 
     Args:
         key: The counter's name, such as "app.requests".
@@ -67,6 +68,16 @@ def register(key: str, callback: Callable[[], float]) -> Handle:
 
 def snapshot() -> dict[str, float]:
     """Reads every counter, and returns the values by key. One that fails is logged and left out.
+
+    The library's own keys begin with `aiotensor.`, and go on as one of these:
+
+    - `pending_waits`, `finished_waits`, `wake_ups`, `pooled_events` and `waiter_threads`
+    - `batcher.<name>.<field>`, for an open batcher's statistics, under its name or its function's
+    - `pipeline.<number>_<stage>.<field>`, for `items`, `busy`, `starved` and `blocked`
+
+    For batchers of one name, the totals are added up, and keep what a closed batcher had counted.
+    `queued` and `running` are added up, `oldest_running` is the largest, and the other fields are
+    the newest batcher's.
 
     Example:
         print(aiotensor.counters.snapshot()["aiotensor.pending_waits"])

@@ -38,7 +38,12 @@ def to_host(
     The values are those as of this call, so later writes on the streams that it waits for never
     show. Those are the current stream, and the one for which torch allocated the tensor.
     Gradients flow back as they do through `.cpu()`. A module or a snapshot gets new parameters.
-    Cancelling stops the wait, but not a copy that has started.
+    Cancelling stops the wait, but not a copy that has started. Objects arrive as for `to_device`,
+    except that no tensor is left on the device.
+
+    If a worker has filled the launch queue, `await to_host(x)` leaves the read to a thread. The
+    call blocks instead where a change could then go unnoticed: for a snapshot, a graph's memory,
+    an upload's result, or an inference tensor that no worker returned.
 
     Args:
         x: A tensor, or any nest of tensors. It is not changed. A CPU tensor is passed on without a
@@ -66,7 +71,9 @@ def to_host(
 def download(x: T, /, *, copy: bool = True, stream: torch.Stream | None = None) -> Fence[T]:
     """Takes a snapshot of `x` on the CPU, with no event loop. Returns it as a `Fence`'s value.
 
-    The download finishes whether or not anybody waits for it.
+    The download finishes whether or not anybody waits for it. Views of one storage are still views,
+    unless they lie far apart, but NumPy arrays that view one another become separate. A `Parameter`
+    keeps its attributes, and loses its hooks. A NumPy view of pinned memory is refused.
 
     Args:
         x: Anything that `to_host` takes.
@@ -107,6 +114,20 @@ def to_device(x: T, device: torch.device | str | int, /) -> Coroutine[Any, Any, 
     A module is copied too, with new parameters, unlike by `module.to`. To move one in place, with
     its hooks and still tied to its optimizer, write `await run_in_worker(module.to, device)`.
 
+    - If an object has a `to` that takes a device, one shared thread calls that on a copy of the
+      object, at the speed of torch's own copies. What it leaves on the CPU stays there.
+      transformers' `BatchEncoding` and `BatchFeature` need no such call, and move as a dict does.
+    - Any other object is copied with its tensors replaced. A device that it has recorded is not
+      updated. A `cached_property` is computed again, unless its value is a tensor that moves.
+    - A tensor subclass keeps its class. A `Parameter` of a module or an optimizer, or of a
+      subclass, becomes a new parameter with its attributes, and in a module with its `grad`. Any
+      other moves as by its own `.to()`.
+    - A model and its optimizer in one nest stay tied, and the optimizer's step counts move too.
+    - A closure, method or `weakref.ref` that points at something copied points at the copy, unless
+      it gets there through an object outside the nest.
+    - Enums, sentinels, locks and NumPy arrays are shared with the input. If an array views pinned
+      memory, the upload waits for the current streams.
+
     Args:
         x: A tensor, or any nest of tensors. It is not changed. A tensor that is on `device` already
             is passed on without a copy.
@@ -116,8 +137,10 @@ def to_device(x: T, device: torch.device | str | int, /) -> Coroutine[Any, Any, 
     Raises:
         DeviceError: The device faulted.
         TypeError: `to_host` would refuse `x` with this error, as it does a module whose parameters
-            have hooks. Or `x` holds JAX or XLA data that is bound for an accelerator, or `device`
-            is of another type.
+            have hooks, a `ScriptModule`, a `ShardedTensor`, a singleton with a tensor, an object
+            whose `to` raises, or any other reference to something copied, such as a weak proxy. Or
+            `x` holds JAX or XLA data that is bound for an accelerator, or `device` is of another
+            type.
         ValueError: `device` does not exist or is an XLA device, a tensor is on the meta device or
             an unsupported one, or its storage was freed.
         RuntimeError: The current stream is capturing a graph. From the `await`: a tensor was

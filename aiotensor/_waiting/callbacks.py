@@ -43,7 +43,12 @@ def on_ready_callback(
 
     It runs on a library thread, never inline, in a copy of the caller's context. The callbacks of
     one stream run in order. If the work fails, `on_error(error)` is called instead, or the error is
-    logged. So is an exception from either function. The interpreter's exit waits for the callback.
+    logged to the `aiotensor` logger. So is an exception from either function.
+
+    The interpreter's exit waits for the callback, and for the callbacks and downloads that it
+    starts, until Ctrl-C or until such a chain has lasted a minute and 100 links. Python shuts its
+    executors down as the main thread ends, so a callback that another thread registers after that
+    cannot use one: have the main thread `join` that thread.
 
     Args:
         x: Anything that `ready` takes.
@@ -52,7 +57,7 @@ def on_ready_callback(
         on_error: A plain function that gets the error if the work fails.
 
     Returns:
-        A handle that cancels the callback, unless it has started.
+        A handle that cancels the callback, unless it has started. In a forked child it is inert.
 
     Raises:
         TypeError: A function is async, or `ready` would refuse `x`.

@@ -49,7 +49,8 @@ def ready(x: T, /, *, stream: torch.Stream | None = None) -> Coroutine[Any, Any,
     """Waits for the device work queued so far for `x`, and gives back `x` itself.
 
     The wait covers what is queued as of this call, and not of the `await`. It always yields to the
-    loop at least once. Cancelling stops the wait, but not the device.
+    loop at least once. Cancelling stops the wait, but not the device or another waiter. A future or
+    a collective that has failed raises its own error.
 
     Args:
         x: A tensor, stream, event, `Fence`, torch future or collective, or any nest of them.
@@ -58,9 +59,10 @@ def ready(x: T, /, *, stream: torch.Stream | None = None) -> Coroutine[Any, Any,
 
     Raises:
         DeviceError: The device faulted.
-        TypeError: `x` holds nothing to wait for, or holds an iterator or a coroutine.
+        TypeError: `x` is a lone value with nothing to wait for, such as None. Or it holds an
+            iterator, a coroutine, a task, a device's storage or another library's device array.
         ValueError: A tensor is on an unsupported device, or `stream` is on another device.
-        RuntimeError: The stream is capturing a graph.
+        RuntimeError: The stream is capturing a graph. The capture goes on unharmed.
 
     Example:
         y = await aiotensor.ready(model(x))

@@ -18,10 +18,11 @@ def isolated(fn: F, /) -> F:
 
     Its grad, inference and autocast modes, saved-tensor hooks, device and streams start as its
     caller's. They are put away whenever it waits or yields, so no other code sees them. aiotensor's
-    own awaits do not need it.
+    own awaits do not need it. The coroutines that it awaits share its state, however that was set,
+    and a generator's consumer does not.
 
     Args:
-        fn: An `async def`, with or without `yield`. Write the decorator right above it.
+        fn: An `async def` or async method, with or without `yield`. Decorate it directly.
 
     Raises:
         TypeError: `fn` is not an async function.

@@ -25,11 +25,13 @@ class Worker(Block, AsyncOnly):
     """One thread that runs calls in order, for the length of an `async with` block.
 
     A normal exit finishes the calls that were accepted. Any other fails those that have not started
-    with `ClosedError`. Both wait for a running call.
+    with `ClosedError`. Both wait for a running function to return, but not for the device. A call
+    is accepted when its `run` coroutine starts, and not when its task is created.
 
     Args:
-        stream: The stream on which calls run, in the place of their caller's. Their arguments and
-            results are safe to use and to drop across the two streams.
+        stream: The stream on which calls run, after it has waited for their caller's. Arguments,
+            results and what the function holds are safe to use and to drop across the two streams.
+            A later wait for an unchanged result does not wait for the worker's other calls.
 
     Raises:
         TypeError: `stream` is no torch stream.
@@ -66,9 +68,19 @@ class Worker(Block, AsyncOnly):
         variables, devices and stream. The next call starts as soon as `fn` returns. Cancelling
         drops a call that has not started, and one that has started finishes.
 
+        Before it starts, a call takes its turn for the hand-captured CUDA graphs that `fn` has
+        replayed, leaving out other GPUs than those of its *signature*: the shapes, devices, lengths
+        and whole numbers in its arguments and closure. With a new signature it waits for every such
+        graph, until `fn` has had 64 signatures or has held calls up for two seconds in all. A
+        method counts as another function on each object, so give each graph an object if calls of
+        one function should overlap. So does a wrapper such as `lambda: f(*args)`, for each `f`.
+
         Args:
-            fn: A plain function or a module. Use `functools.partial` for keyword arguments.
-            args: Its arguments. Do not change them until this returns.
+            fn: A plain function or a module. Use `functools.partial` for keyword arguments: what it
+                binds counts as an argument too.
+            args: Its arguments, which are kept alive until the device has read them. Do not change
+                them until this returns. With a pinned one, which `fn` may read on the host, the
+                call starts once the current streams have caught up.
 
         Raises:
             ClosedError: The block has ended, or it ended by an error before the call started.

@@ -5,7 +5,7 @@ collective returns an `AsyncCollectiveTensor` instead, which waits when it is fi
 
 Threads of ours block on these. Callbacks will not do: a Python callback on gloo's thread can abort
 the process at exit, and some kinds of `Work` have no future. NCCL's `Work` is polled before a
-thread takes it: see `_place_nccl`.
+thread takes it: see `_place_nccl`. At exit, gloo itself waits for a running collective.
 """
 
 import contextlib

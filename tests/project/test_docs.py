@@ -14,8 +14,6 @@ import torch
 import torch.distributed as dist
 
 import aiotensor
-from aiotensor.backends import Backend
-from aiotensor.backends._base import WaitThreads
 from tests.children import ROOT
 from tests.cudasim import SIMULATED
 from tests.helpers import full
@@ -107,13 +105,6 @@ def with_gloo():
     return {"dist": dist, "grad": torch.ones(2)}
 
 
-def with_the_seam():
-    class Thing:
-        block_until_done = tuple
-
-    return {"Backend": Backend, "Thing": Thing, "_waiters": partial(WaitThreads, "thing", 1)}
-
-
 def post(names, path, body):
     from fastapi.testclient import TestClient
 
@@ -133,16 +124,10 @@ def post_to_flask(names):
         return names["app"].test_client().post("/embed", json=[2]).json == [2]
 
 
-def use_the_back_end(names):
-    backend, thing = names["ThingBackend"](), names["Thing"]()
-    return backend.claims(thing) and len(backend.place([thing], None)) == 1
-
-
 # For each block that is not simply run on a device: its mark, its names, and what must then hold.
 SPECIAL = {
     "backends-1": ("xla", with_xla, None),
     "backends-2": ("example", with_gloo, None),
-    "backends-3": ("example", with_the_seam, use_the_back_end),
     "offloading-1": ("cuda", with_autograd, lambda names: names["saved"].stats().downloads == 2),
     "transfers-3": ("cuda", with_an_optimizer, lambda _: torch.load("checkpoint.pt")["model"]),
     "serving-1": ("cuda", with_fastapi, lambda names: post(names, "/embed", [2]) == [2]),
