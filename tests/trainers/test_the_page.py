@@ -10,10 +10,8 @@ pytestmark = pytest.mark.example
 OUTCOMES = {
     "lightning": ("trainer.global_step", 15),
     "transformers": ("trainer.state.global_step", 15),
-    "accelerate": ("loader.state_dict()['epoch'], len(losses)", (3, 5)),
-    "webdataset": ("sum(map(len, loader))", 40),
-    "streaming": ("sum(map(len, loader))", 40),
-    "hdf5": ("sum(map(len, loader))", 40),
+    "accelerate": ("loader.state_dict()['epoch'], accelerator.save_iteration", (3, 9)),
+    "formats": ("[len(list(each)) for each in (from_tars, from_stream, from_hdf5)]", [40] * 3),
 }
 
 

@@ -20,6 +20,9 @@ def mix(
 ) -> Pipeline[T]:
     """Takes items from several pipelines, each in its share. Every one gets the mix's epoch.
 
+    In each block of 32 items, or of 4 for each pipeline if that is more, every pipeline has its
+    share to within one. A pipeline that comes from `epoch(n)` keeps that epoch.
+
     Args:
         pipelines: A list or a dict of them. None is repeated, unless it says `repeat`.
         weights: Their shares of the items, in the same form. By default they are equal. A weight of

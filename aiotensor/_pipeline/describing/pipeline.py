@@ -50,8 +50,8 @@ def pipeline(
 
     Args:
         source: An iterable or a dataset, which is read on a thread, or an async iterable, which is
-            read on the loop. An iterator can be used once. A function that makes any of these is
-            called anew for each run.
+            read on the loop. An iterator can be used once, unless its `__iter__` rewinds it. A
+            function that makes any of these is called anew for each run.
 
     Raises:
         TypeError: `source` is none of these, or is a string.
@@ -71,8 +71,13 @@ def pipeline(
 class Pipeline(Runnable[T_co]):
     """What `pipeline` returns. Each stage's method gives a new one, and each run is a new epoch.
 
-    Enter it with `async with` or `with`, or loop over it with `for`. `len` gives an epoch's number
-    of items, and raises `TypeError` where that is not certain.
+    Enter it with `async with` or `with`, or loop over it with `for`. A `with` block settles its
+    epoch as it is entered, and a `for` loop at its first item. Both run async stages on a private
+    loop. On a thread with a running loop, as in a notebook, they block that loop, and refuse async
+    stages with `RuntimeError`. A `for` that you abandon ends its run as its iterator is dropped.
+
+    `len` gives a whole epoch's number of items on this rank, even for a run that resumes. It raises
+    `TypeError` where that is not certain, as after `filter`. A pipeline is always true.
 
     A method raises `TypeError` or `ValueError` at once for a wrong argument. What a stage raises
     while it runs reaches the consumer in the place of its item.
@@ -131,8 +136,12 @@ class Pipeline(Runnable[T_co]):
             concurrency: How many items are mapped at once.
             ordered: If false, results go on as they finish.
             on_error: Called as `on_error(error, item)` for an item that raises, which is skipped.
-            executor: Where a plain `fn` runs, still `concurrency` at a time.
-            processes: Whether a plain `fn` runs in `concurrency` processes that the run owns.
+                It runs in this process, and may be async if `fn` is. It gets pickling errors too,
+                but not those of an earlier stage, or of a broken or shut-down executor.
+            executor: Where a plain `fn` runs, still `concurrency` at a time, so set that to at
+                least its number of workers. Its processes are seeded as `processes` are.
+            processes: Whether a plain `fn` runs in `concurrency` processes that the run owns. An
+                item goes to whichever is free. `get_worker_info()` has a new seed in each epoch.
             persistent: With `processes`, whether they stay for the next run, until the pipeline is
                 dropped. They hear of each epoch through the dataset's `set_epoch`.
             seed: With `processes`, what the global generators are seeded from for each item.
@@ -260,12 +269,13 @@ class Pipeline(Runnable[T_co]):
         Args:
             size: The most items in a list.
             collate: A plain function that turns each list into a batch, on a thread.
-            drop_last: Whether to drop a short last list.
+            drop_last: Whether to drop a last list that has room for more.
             timeout: Seconds after its first item at which a short list goes on.
             cost: A plain function that gives an item's size, such as its tokens.
             max_cost: The most for `len(batch) * max(costs)`. An item that costs more is an error.
             window: How many items to sort by `cost` at a time, so that a batch has little padding.
-                A window's batches come in a seeded order.
+                A window's batches come in a seeded order. Without `max_cost`, it is rounded up to
+                whole batches, so an epoch has one short batch at most.
 
         Raises:
             ValueError: `timeout` is given with `drop_last` or `window`.
@@ -351,10 +361,14 @@ class Pipeline(Runnable[T_co]):
     ) -> "Pipeline[U]":
         """Reads several shards at once, and takes one record from each in turn.
 
+        A resume reopens the shards that were open and passes over the records that were read, by
+        index if `read` returns a sequence. An error in `read` ends the run.
+
         Args:
             read: A plain function or a generator, which gives the records for one item.
             concurrency: How many shards are open. The next takes the turn of one that has ended.
-            processes: Whether each is read ahead by a process, and not by a thread.
+            processes: Whether each is read ahead by a process, and not by a thread. Its records
+                must then be picklable, and its global generators are seeded for each shard.
 
         Example:
             numbers = aiotensor.pipeline([3, 5, 2]).interleave(range, concurrency=2)
@@ -367,6 +381,9 @@ class Pipeline(Runnable[T_co]):
 
     def repeat(self, times: int | None = None) -> "Pipeline[T_co]":
         """Runs the stages so far again and again, each pass with new seeds.
+
+        Each pass has its own epoch number, which reaches the source's `set_epoch`. In epoch 0 they
+        are 0, 1, 2 and so on. Error messages number the later stages from this one.
 
         Args:
             times: How many passes. By default there is no end, unless a pass is empty.
@@ -411,6 +428,9 @@ class Pipeline(Runnable[T_co]):
     ) -> "Pipeline[T_co]":
         """Keeps every `world_size`-th item, from `rank` on.
 
+        A resumed run that may have to pad also makes the epoch's first few items again. If the
+        source is an iterator, that means everything.
+
         Args:
             rank: This process's number. By default it is torch.distributed's, at entry.
             world_size: The number of processes. Give both or neither.
@@ -418,7 +438,10 @@ class Pipeline(Runnable[T_co]):
                 kept. Evaluation wants "keep", which counts every item once.
 
         Raises:
-            ValueError: When it runs, if the ranks would not all be dealing out the same items.
+            ValueError: When it runs, if the ranks would not all deal out the same items: after
+                an unseeded `shuffle` or sampler, `on_error`, an order that depends on timing, a
+                `set`, or a sampler that has sharded already. If ranks of a process group differ in
+                their seeds, items or first named epoch, the later one raises at its second item.
 
         Example:
             mine = aiotensor.pipeline(range(100)).shard(rank=0, world_size=2)
@@ -438,6 +461,9 @@ class Pipeline(Runnable[T_co]):
 
     def skip(self, count: int) -> "Pipeline[T_co]":
         """Leaves out the first items of each run. As in a resume, most stages never see them.
+
+        It has no saved state to check or to start from, so a stage that replays does so from the
+        start. After `set_epoch`, it raises if it leaves nothing of a pipeline with no length.
 
         Args:
             count: How many to leave out.
@@ -459,13 +485,19 @@ class Pipeline(Runnable[T_co]):
         return self._then(stages.Take(require_count(count, "count", least=0)))
 
     def lockstep(self, group: "torch.distributed.ProcessGroup | None" = None) -> "Pipeline[T_co]":
-        """Ends every rank's items when the first rank's end. It must be the last stage.
+        """Ends every rank's items when the first rank's end. Only `skip` may follow it.
 
         A stage's error on one rank is raised at the same item on all. It drops the other ranks'
-        surplus, so it is not for evaluation. Without torch.distributed it changes nothing.
+        surplus, so it is not for evaluation. Without torch.distributed it changes nothing. The
+        ranks agree through the group's store, so it never interleaves with your collectives.
 
         Args:
             group: The ranks that go in step. By default it is all of them.
+
+        Raises:
+            RuntimeError: When it runs, if another rank has failed, or has left its block early.
+            ValueError: At the first item, if another rank resumes at another item.
+            TimeoutError: A rank has not arrived within the time-out of the group's store.
 
         Example:
             even = aiotensor.pipeline(range(100)).shard().filter(bool).lockstep()
@@ -493,6 +525,7 @@ class Pipeline(Runnable[T_co]):
         """Gives `fn(item)` as a worker would, in the entering task's modes, two at a time.
 
         Like every stage it runs ahead of the consumer, so it is no place for an optimizer's step.
+        Autocast's weight cache is off, and torch's thread count follows the consumer's.
 
         Args:
             fn: A plain function or a module.
@@ -505,6 +538,9 @@ class Pipeline(Runnable[T_co]):
 
     def prefetch(self, n: int) -> "Pipeline[T_co]":
         """Lets the stage before this run further ahead.
+
+        By default two finished items may wait after a stage. A concurrent `map` holds up to twice
+        its `concurrency`, or four chunks of about 20 ms of work for each worker process.
 
         Args:
             n: How many items it may keep ready, at the least.

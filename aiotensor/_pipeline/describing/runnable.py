@@ -44,7 +44,8 @@ class Runnable(Generic[T_co]):
             n: The epoch's number.
 
         Raises:
-            ValueError: There are several ranks, and nothing gives each its share of the items.
+            ValueError: There are several ranks, and nothing gives each its share of the items. If
+                you mean that, or the source differs by rank already, add `shard(0, 1)`.
 
         Example:
             loader = aiotensor.pipeline(range(100)).shuffle(seed=0)
@@ -58,7 +59,8 @@ class Runnable(Generic[T_co]):
         """The position of the latest run, or the start of the next epoch if that run has ended.
 
         It is plain JSON data, but for what a source's own `state_dict` adds. It warns if it is of
-        a run that could never be resumed.
+        a run that could never be resumed, and raises `RuntimeError` if a stage has taken an
+        optimizer's step.
 
         Example:
             loader = aiotensor.pipeline(range(100)).batch(10)
@@ -70,11 +72,17 @@ class Runnable(Generic[T_co]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next run give only the items that were still to come, in the state's epoch.
 
+        That run draws no seed. Items that `on_error` skipped stay skipped, and a replay that has to
+        skip another raises, since the later items would shift. A `take` may have another count,
+        unless a stage that replays, a `mix` or a `repeat` comes after it.
+
         Args:
             state: What `state_dict` gave, of this pipeline or of one of its runs.
 
         Raises:
-            ValueError: The state is damaged. When the run starts: it is from another job.
+            ValueError: The state is damaged, or has a newer format. Before the run's first item: it
+                is from another job, or nothing shows that the source will have the same order, as
+                when that is read from the start and its items hold no names, numbers or arrays.
 
         Example:
             loader = aiotensor.pipeline(range(100)).batch(10)

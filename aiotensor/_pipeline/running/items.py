@@ -30,11 +30,15 @@ _TIME = Metric("aiotensor.pipeline.time", "total", "s", "A stage's time, average
 class Items(Block, Generic[T_co]):
     """What entering a pipeline gives. Read it with `for` after `with`, or else with `async for`.
 
-    Several threads or tasks may share it.
+    Several threads or tasks may share it, and a read that is cancelled loses nothing. The block may
+    be inside an async generator, such as a streaming response. An error in a stage's clean-up is
+    raised as the block ends, or logged if it is ending with another error.
 
     Raises:
-        Exception: Whatever a stage raised, in the place of its item. The items then end.
-        ClosedError: It is read after its block.
+        Exception: Whatever a stage raised, in the place of its item. The items then end. A
+            stage's `StopIteration` becomes a `RuntimeError`. `SystemExit` or `KeyboardInterrupt`
+            in an async stage does not wait for its item's turn.
+        ClosedError: It is read after its block, or a read is still waiting as the block ends.
 
     Example:
         async with aiotensor.pipeline(range(8)).batch(4) as batches:

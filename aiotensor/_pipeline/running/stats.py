@@ -68,7 +68,8 @@ class StageStats:
 class PipelineStats:
     """What `Items.stats` returns. It prints as a table.
 
-    The last of `stages` is the consumer: the body of the `async for`.
+    The last of `stages` is the consumer: the body of the `async for`. The stages inside a `repeat`
+    or a `mix` are listed too, a mix's under the name of their source.
 
     Example:
         async with aiotensor.pipeline(range(8)).map(str) as items:
