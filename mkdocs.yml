@@ -50,6 +50,7 @@ nav:
       - offloading.md
       - observing.md
       - backends.md
+      - troubleshooting.md
       - reference.md
   - The project:
       - support.md

@@ -56,9 +56,9 @@ class StreamBatcher(BatcherBase, AsyncOnly, Generic[T, R]):
         step: Gets the running `StreamSequence`s in the order of their admission, and returns an
             output for each, in any form that a `Batcher`'s function may. An output of None is
             passed over, which serves a prefill in chunks. It runs on a thread, in inference mode.
-        start: Takes the place of `step` for each sequence's first step, and gets only newcomers. Its
-            calls alternate with those of `step`. If it raises, it is tried again with each half of
-            them, with `state` and `finish` reset, so that a bad one fails alone.
+        start: Takes the place of `step` for each sequence's first step, and gets only newcomers.
+            Calls of the two alternate. If `start` raises, it is tried again with each half of the
+            newcomers, with `state` and `finish` reset, so that a bad one fails alone.
         max_size: The most sequences that run at once, and so the number of slots.
         max_new: The most that join in one step. By default there is no limit.
         max_new_cost: The most for the sum of their costs. A costlier one joins alone.
