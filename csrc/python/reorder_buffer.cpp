@@ -9,13 +9,14 @@ namespace nb = nanobind;
 namespace aiotensor {
 namespace {
 
-constexpr std::size_t kOverhead = 64;  // as in weight.py, which weighs what this cannot
+// As in weight.py, which weighs what this cannot.
+constexpr std::size_t kOverhead = 64, kTracked = 2048;
 constexpr int kMaxNesting = 2;
 
 // Whether `item` is plain data of at most `budget` bytes, which it takes from `budget`.
 bool fits(PyObject* item, std::size_t& budget, int depth = 0) {
   const bool is_list = PyList_CheckExact(item), is_sequence = is_list || PyTuple_CheckExact(item);
-  std::size_t size = kOverhead;
+  std::size_t size = is_list ? kTracked : kOverhead;
   if (PyUnicode_CheckExact(item)) {
     size += PyUnicode_GetLength(item);
   } else if (PyBytes_CheckExact(item)) {

@@ -1,5 +1,5 @@
 // Python objects by their number, on their way from one pipeline stage to the next. This is the
-// part of a channel that runs for every item; aiotensor/_pipeline/channel.py has the rest.
+// part of a channel that runs for every item; _pipeline/running/channel.py has the rest.
 //
 // The GIL is its lock. Nothing here runs Python code, or drops an item, so each call is atomic.
 #pragma once

@@ -133,6 +133,42 @@ def test_a_ring_of_buffers():
     assert list(map(int, items)) == NUMBERS
 
 
+@pytest.mark.parametrize(
+    ("make", "view"),
+    [
+        (torch.zeros, lambda buffer: buffer[:]),
+        (np.zeros, lambda buffer: buffer[:]),
+        (np.zeros, torch.from_numpy),
+        (torch.zeros, torch.Tensor.numpy),
+        (lambda size: bytearray(8 * size), np.frombuffer),
+    ],
+)
+def test_a_ring_that_is_too_large_to_keep_alive(make, view, monkeypatch):
+    def fill(number):
+        buffer = view(ring[number % RING])
+        buffer[0] = number
+        return buffer
+
+    monkeypatch.setattr("aiotensor._pipeline.guards.buffers._MAX_KEPT", 0)
+    ring = [make(1) for _ in range(RING)]
+    assert [int(item[0]) for item in list(through_source(fill))] == NUMBERS
+
+
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_a_freed_address_is_not_taken_for_a_buffer(make, monkeypatch):
+    def source():
+        for _ in NUMBERS:
+            array = make(1)
+            yield array
+
+    monkeypatch.setattr("aiotensor._pipeline.guards.buffers._MAX_KEPT", 0)
+    monkeypatch.setattr(parts, "address_of", lambda part: "each has the address of the last")
+    items = source()
+    guard = BufferGuard(items)
+    assert len(list(guard.over(items))) == COUNT
+    assert not guard.is_needed
+
+
 def test_a_buffer_whose_first_values_are_all_the_same():
     buffer = torch.zeros(())
     items = list(pipeline(NUMBERS).map(lambda number: buffer.fill_(number // (2 * RING))))

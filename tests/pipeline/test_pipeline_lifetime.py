@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import tracemalloc
+import types
 import weakref
 
 import anyio
@@ -17,6 +18,7 @@ import pytest
 import torch
 
 from aiotensor import ClosedError, pipeline
+from aiotensor._pipeline.running.channel import Channel
 from aiotensor._pipeline.running.weight import HEAVY, Bases, weigh
 from tests.helpers import PATIENCE, collect, no_gc, soon, turns
 
@@ -446,5 +448,21 @@ def test_a_view_weighs_as_much_as_a_base_that_is_new(make):
     for _ in range(5):  # each at the address of the last
         base = make(np.frombuffer(memory, np.uint8))
         assert weigh(base[:4], bases) == HEAVY
-        assert weigh(base[4:8], bases) < 100
+        assert weigh(base[4:8], bases) < HEAVY / 100
         del base
+
+
+@pytest.mark.parametrize(
+    "item", [[1], {"x": 1}, (torch.ones(1), 1), types.SimpleNamespace(x=1)], ids=str
+)
+def test_a_channel_holds_few_objects_that_the_garbage_collector_tracks(item):
+    def capacity(item):
+        channel, numbers = Channel(floor=1), itertools.count()
+        for _ in range(20):  # rounds of a writer whose reader is very quick
+            while not (channel.put(next(numbers), item) and channel.is_full(item)):
+                pass
+            held = len(channel.take(channel.oldest(), sys.maxsize, object()))
+            channel.adapt(channel.chunk, waited=0)
+        return held
+
+    assert capacity(item) <= 512 < capacity(1)

@@ -5,7 +5,8 @@ it. Nothing tells a buffer from any other array until it comes again, which is t
 
 1. In a stage's first few results, each *shared* part is copied. A part is shared if the stage can
    still reach it, unless it came with the stage's input or is one of many that the stage stores.
-2. The originals are kept alive meanwhile, so a new array cannot be given an old address.
+2. The originals are kept alive meanwhile, so a new array cannot be given an old address. Past a
+   limit of memory they are only watched, and an address is forgotten when its memory is freed.
 3. If an address repeats, the copying goes on for the whole run. If none does, it ends.
 """
 
@@ -33,7 +34,7 @@ from aiotensor._workers.graphs import call_and_copy_graph_outputs
 
 RING = 8  # the most buffers that a stage may use in turn
 
-_MAX_KEPT = 256 << 20  # bytes of originals, after which two results have to do
+_MAX_KEPT = 256 << 20  # bytes of originals
 _MAX_DEPTH = 32  # containers inside each other
 _RECENT_INPUTS = 4096  # parts
 _LARGE_TABLE = 1024  # entries
@@ -59,6 +60,7 @@ class BufferGuard:
         self._results = itertools.count(1)
         self._originals: dict[Hashable, _Original] = {}  # by address
         self._kept = 0  # bytes
+        self._watched: dict[Hashable, Callable[[], bool]] = {}  # whether each has been freed
         self._is_on_trial = True
         self._reuses = False
 
@@ -116,10 +118,15 @@ class BufferGuard:
     def _note(self, part: Any) -> None:
         if not self._is_on_trial:
             return
-        is_array = parts.is_array(part)
+        is_array, address = parts.is_array(part), parts.address_of(part)
+        if is_array and self._kept >= _MAX_KEPT and address not in self._originals:
+            if address in self._watched and not self._watched[address]():
+                self._convict()
+            self._watched[address] = parts.watch(part)
+            return
         fingerprint = parts.fingerprint(part) if is_array and self._calls_overlap else None
         new = _Original(part, threading.get_ident(), _state_of(part), fingerprint)
-        old = self._originals.setdefault(parts.address_of(part), new)
+        old = self._originals.setdefault(address, new)
         if old is new:
             self._kept += getattr(part, "nbytes", 0) if is_array else 0
             return
@@ -136,8 +143,7 @@ class BufferGuard:
 
     def _count_result(self) -> None:
         """Each thread may have buffers of its own, so the trial is longer with more of them."""
-        enough = self._concurrency + (RING if self._kept < _MAX_KEPT else 1)
-        if self._is_on_trial and next(self._results) >= enough:
+        if self._is_on_trial and next(self._results) >= self._concurrency + RING:
             self._is_on_trial = False
             self._originals = {
                 a: o for a, o in list(self._originals.items()) if o.state is not None

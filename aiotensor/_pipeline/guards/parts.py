@@ -9,9 +9,10 @@ import itertools
 import operator
 import sys
 import types
+import weakref
 import zlib
 from collections import UserDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -123,6 +124,20 @@ def memory_in(item: object) -> set[Hashable]:
             found.add(id(node))
             todo += [] if is_plain_data(node) and ATOMS.issuperset(map(type, inside)) else inside
     return found
+
+
+def watch(array: Any) -> Callable[[], bool]:
+    """Returns a test of whether an array's memory has been freed. It may err, but only by False."""
+    owner = array if isinstance(array, torch.Tensor) else _owner(array)
+    if isinstance(owner, torch.Tensor):
+        owner = owner.untyped_storage()
+        frees_it = owner.resizable()  # or it may only borrow the memory
+    else:
+        frees_it = isinstance(owner, imported_type("numpy", "ndarray")) and owner.flags.owndata
+    if not frees_it:
+        return lambda: False
+    reference = weakref.ref(owner)
+    return lambda: reference() is None
 
 
 def fingerprint(array: Any) -> int:

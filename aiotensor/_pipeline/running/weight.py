@@ -2,17 +2,24 @@
 
 import io
 import os
+from collections.abc import Collection
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from aiotensor._base.weak import WeakValues
 from aiotensor._trees.nest import attributes
 
 HEAVY = 1 << 20  # bytes
 _SCALARS = frozenset({type(None), bool, int, float, range})
+_CONTAINERS = (list, tuple, dict)
 
 _OVERHEAD = 64  # bytes for any object
+# An object that Python's garbage collector tracks counts for more, so a channel holds few of them.
+# Thousands would outlive the young collections, and so keep causing full ones. With torch loaded,
+# each of those stops every thread for about 100 ms.
+_TRACKED = HEAVY // 512
+_FEW = 8  # members of a container
 _MAX_NODES = 256
 _MAX_BASES = 64
 
@@ -24,44 +31,63 @@ def weigh(item: object, bases: Bases) -> int:
     total, todo = 0, [item]
     node: Any
     try:
-        for visited, node in enumerate(todo):  # which grows as we go
+        for node in todo:  # which grows as we go
             cls = type(node)
-            total += _OVERHEAD
-            if cls is str or cls is bytes:
-                total += len(node)
-            elif isinstance(node, (list, tuple, dict)):
+            if cls in _SCALARS:
+                total += _OVERHEAD
+            elif cls is str or cls is bytes:
+                total += _OVERHEAD + len(node)
+            elif cls is Tensor:
+                total += _TRACKED + _held_by_tensor(node, bases)
+            elif isinstance(node, _CONTAINERS):
+                total += _OVERHEAD if cls is tuple else _TRACKED
                 values = node.values() if isinstance(node, dict) else node
-                if _OVERHEAD * len(node) >= HEAVY or _SCALARS.issuperset(map(type, values)):
+                if len(node) > _FEW and _are_counted_at_once(values):
                     total += _OVERHEAD * len(node)
                 else:
                     todo += values
-            elif hasattr(cls, "nbytes"):
-                total += _held_by(node, bases)
-            elif cls not in _SCALARS and not isinstance(node, os.PathLike):
-                if isinstance(node, io.IOBase) or not (fields := attributes(node)):
+                if len(todo) > _MAX_NODES:
                     return HEAVY
-                todo += fields.values()
-            if total >= HEAVY or visited == _MAX_NODES:
+            elif hasattr(cls, "nbytes"):
+                total += _OVERHEAD + _held_by_array(node, bases)
+            elif isinstance(node, os.PathLike):
+                total += _OVERHEAD
+            elif isinstance(node, io.IOBase) or not (fields := attributes(node)):
                 return HEAVY
+            else:
+                todo.append(fields)
     except Exception:  # such as a sparse tensor's nbytes, or a base that takes no weak reference
         return HEAVY
-    return total
+    return min(total, HEAVY)
 
 
-def _held_by(array: Any, bases: Bases) -> int:
-    """The bytes that a tensor, array or memoryview keeps alive."""
-    own = int(array.nbytes)
-    has_a_graph = getattr(array, "grad_fn", None) is not None
-    has_objects = getattr(getattr(array, "dtype", None), "hasobject", False)
-    if has_a_graph or has_objects:
+def _are_counted_at_once(values: Collection[object]) -> bool:
+    return _OVERHEAD * len(values) >= HEAVY or _SCALARS.issuperset(map(type, values))
+
+
+def _held_by_tensor(tensor: Tensor, bases: Bases) -> int:
+    """The bytes that it keeps alive."""
+    if tensor.grad_fn is not None:
         return HEAVY
-    if isinstance(array, torch.Tensor):
-        base: Any = array.untyped_storage()
-        whole: int = base.nbytes()
-    else:
-        base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-        whole = 0 if base is None else getattr(base, "nbytes", HEAVY)
-    if whole <= own or id(base) in bases:
+    own, storage = tensor.nbytes, tensor.untyped_storage()
+    return own if id(storage) in bases.data else _held(own, storage, storage.nbytes(), bases)
+
+
+def _held_by_array(array: Any, bases: Bases) -> int:
+    """The same for a NumPy array, a memoryview or a tensor's subclass."""
+    if isinstance(array, Tensor):
+        return _TRACKED + _held_by_tensor(array, bases)
+    if getattr(getattr(array, "dtype", None), "hasobject", False):
+        return HEAVY
+    base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    if base is None or id(base) in bases.data:
+        return int(array.nbytes)
+    return _held(int(array.nbytes), base, getattr(base, "nbytes", HEAVY), bases)
+
+
+def _held(own: int, base: object, whole: int, bases: Bases) -> int:
+    """The first view of a base counts as the `whole` of it."""
+    if whole <= own:
         return own
     if len(bases) >= _MAX_BASES:
         bases.clear()
