@@ -94,8 +94,8 @@ void bind_polling(nb::module_& module) {
           },
           without_gil);
   // Only the tests of the schedule call it.
-  module.def("waiter_nap", [](double waited, double expected) {
-    return waiter_nap(Seconds(waited), Seconds(expected)).count();
+  module.def("waiter_nap", [](double waited, double shortest, double longest) {
+    return waiter_nap(Seconds(waited), {Seconds(shortest), Seconds(longest)}).count();
   });
 }
 

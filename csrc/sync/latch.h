@@ -67,11 +67,16 @@ constexpr Status kInherited = -2;  // was pending at a fork, and this is the chi
 
 class StreamWaiter;
 
+// A guess at a whole wait: the range of its stream's last few.
+struct Guess {
+  Seconds shortest{}, longest{};
+};
+
 // A point in a stream that a latch waits for, with what a waiter needs to poll for it.
 struct Fence {
   std::weak_ptr<StreamWaiter> stream;
   Time placed_at;
-  Seconds expected;  // a guess at the whole wait
+  Guess expected;
 };
 
 // Any thread may call anything. Locks are taken from a latch to its followers to mailboxes.

@@ -8,7 +8,7 @@
 //   that is blocked or closed delays no other waiter.
 //
 // Both get their naps from waiter_nap(waited, expected), a pure function. It sleeps until shortly
-// before the work should end, gives zero around that time, and afterwards a sixteenth of `waited`.
+// before the work may end, gives zero while that is likely, and afterwards a sixteenth of `waited`.
 #include "sync/pollers.h"
 
 #include <cerrno>
@@ -47,18 +47,35 @@ void InlinePoller::watch(Latch& latch) {
 }
 
 // The loop calls this when the timer fires. After a nap of zero, that is on every turn.
+//
+// A loop that spins through empty turns keeps the GIL from other threads. So after an empty turn,
+// the spinning goes on here for a moment, without the GIL.
 void InlinePoller::poll() {
   if (inherited()) return;
+  constexpr Seconds kEmptyTurn{10e-6}, kMoment{30e-6};
+  const Time stay_until = after(Clock::now() - left_at_ < kEmptyTurn ? kMoment : Seconds(0));
+  bool finished_any = query_each();
+  while (!finished_any && next_nap() == Seconds(0) && Clock::now() < stay_until) {
+    finished_any = query_each();
+  }
+  set_timer(next_nap());
+  left_at_ = Clock::now();
+}
+
+// Returns whether any watched fence has finished.
+bool InlinePoller::query_each() {
+  bool finished_any = false;
   // Finishing 100,000 waits takes many milliseconds. The device's poller does what we leave.
   const Time deadline = after(Seconds(500e-6));
   for (auto entry = watched_.begin(); entry != watched_.end() && Clock::now() < deadline;) {
     auto& [stream, fences] = *entry;
     const Time oldest_pending = stream->poll();
+    finished_any |= fences.begin()->first < oldest_pending;
     fences.erase(fences.begin(), fences.lower_bound(oldest_pending));
     if (fences.count(oldest_pending)) stream->promise_poll(oldest_pending, after(nap_for(fences)));
     entry = fences.empty() ? watched_.erase(entry) : std::next(entry);
   }
-  set_timer(next_nap());
+  return finished_any;
 }
 
 // A thread with no loop naps on its mailbox, so that a post from the device's poller wakes it.
@@ -70,7 +87,7 @@ void InlinePoller::wait(Mailbox& mailbox, Seconds timeout) {
       const Seconds left = deadline - Clock::now();
       if (mailbox.wait(std::min(*nap, left)) || left <= *nap) return;
       if (*nap == Seconds(0)) std::this_thread::yield();
-      poll();
+      query_each();
     }
   }
   mailbox.wait(deadline - Clock::now());

@@ -21,26 +21,31 @@ constexpr Seconds kLongestNap{1e-3};    // of a poller, so no fence goes unqueri
 // How long a waiter sleeps before its next query. Zero means that it does not sleep. It is pure
 // arithmetic, which tests/waiting/test_schedule.py checks alone.
 //
-// `waited` is the time since the fence was placed, and `expected` is a guess at the whole wait.
-// Within a margin of the expected end, the waiter queries without a pause. So a wrong guess costs
-// at most two margins of spinning, and a delay of as long again as the work took.
-inline Seconds waiter_nap(Seconds waited, Seconds expected) {
+// `waited` is the time since the fence was placed. While the work is likely to end, the waiter
+// queries without a pause. So a wrong guess costs at most two margins and a spread of spinning, and
+// a delay of as long again as the work took.
+inline Seconds waiter_nap(Seconds waited, Guess expected) {
   constexpr Seconds kWakeUpTime{60e-6}, kWidestMargin{500e-6}, kFirstNap{200e-6};
-  const Seconds margin = std::min(kWakeUpTime + expected / 50, kWidestMargin);
+  constexpr Seconds kWidestSpread{1e-3};
+  const Seconds margin = std::min(kWakeUpTime + expected.shortest / 50, kWidestMargin);
 
   // Too soon. The naps double in length, in case the work is much shorter than expected.
-  const Seconds until_margin = expected - margin - waited;
+  const Seconds until_margin = expected.shortest - margin - waited;
   if (until_margin >= kShortestNap) return std::min(until_margin, std::max(waited, kFirstNap));
 
-  if (waited < expected + margin) return Seconds(0);
+  // Uneven work may end anywhere in its range. The waiter spins there for no longer than it slept,
+  // and not at all in a wide range, where a nap's delay is small beside the work's own variation.
+  const Seconds range = expected.longest - expected.shortest;
+  const Seconds spread = range < kWidestSpread ? std::min(range, expected.shortest) : Seconds(0);
+  if (waited < expected.shortest + spread + margin) return Seconds(0);
 
   // Overdue, so the guess says nothing. The delay stays a small share of the wait.
   return std::max(waited / 16, kShortestNap);
 }
 
 // The same for a poller's thread, which never spins and never sleeps for long.
-inline Seconds poller_nap(Seconds waited, Seconds expected) {
-  return std::clamp(waiter_nap(waited, expected), kShortestNap, kLongestNap);
+inline Seconds poller_nap(Seconds waited, Seconds shortest) {
+  return std::clamp(waiter_nap(waited, {shortest, shortest}), kShortestNap, kLongestNap);
 }
 
 // A timer that an event loop can watch. The loops' own timers round to a millisecond.
@@ -127,14 +132,16 @@ class InlinePoller : public Inheritable {
   void wait(Mailbox& mailbox, Seconds timeout);
 
  private:
-  using Fences = std::map<Time, Seconds>;  // when each was placed, and how long it should take
+  using Fences = std::map<Time, Guess>;  // when each was placed, and how long it should take
 
+  bool query_each();
   static Seconds nap_for(const Fences& fences);
   std::optional<Seconds> next_nap() const;
   void set_timer(std::optional<Seconds> nap);
 
   std::optional<Timer> timer_;
   Time timer_due_ = Time::max();
+  Time left_at_;  // when poll() last returned
   std::map<std::shared_ptr<StreamWaiter>, Fences> watched_;
 };
 

@@ -70,8 +70,8 @@ void StreamWaiter::hurry() {
 
 void StreamWaiter::add_mark() {
   const Time now = Clock::now();
-  // The shortest, because a waiter that wakes too soon loses less than one that wakes too late.
-  const Seconds expected = *std::min_element(recent_waits_.begin(), recent_waits_.end());
+  const auto [shortest, longest] = std::minmax_element(recent_waits_.begin(), recent_waits_.end());
+  const Guess expected{*shortest, *longest};
   marks_.push_back({make<Latch>(Fence{weak_from_this(), now, expected}), now, expected});
 }
 
@@ -153,7 +153,7 @@ std::optional<Seconds> StreamWaiter::poller_visit() {
   if (!hurried_) return kLongestNap;
   const Time now = Clock::now();
   const Mark& oldest = marks_.front();
-  const Seconds nap = poller_nap(now - oldest.placed_at, oldest.expected);
+  const Seconds nap = poller_nap(now - oldest.placed_at, oldest.expected.shortest);
   return std::max<Seconds>(nap, oldest.waiter_overdue_at - now);
 }
 

@@ -81,7 +81,7 @@ class StreamWaiter : public Inheritable, public std::enable_shared_from_this<Str
   struct Mark {
     std::shared_ptr<Latch> latch;
     Time placed_at;
-    Seconds expected;
+    Guess expected;
     Stream::Event event = nullptr;  // only the newest mark can be without one
     std::size_t late_fences = 0;    // that were placed while it could not be recorded
     Time waiter_overdue_at = {};
