@@ -143,6 +143,13 @@ class Roster:
         if len(self.active) > count:
             self.active.sort(key=attrgetter("number"))
 
+    def has_parked(self) -> bool:
+        return bool(self._parked)
+
+    def parked_on_closed_loops(self) -> list[Member]:
+        closed = {waker for waker in {b.waker for b in self._parked} if waker.is_closed()}
+        return [member for buffer, member in self._parked.items() if buffer.waker in closed]
+
     def park_idle(self) -> None:
         idle = [m for m in self.active if m.session and not (m.wants_a_step() or m.has_ended())]
         if idle:

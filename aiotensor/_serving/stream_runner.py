@@ -25,6 +25,7 @@ from aiotensor._workers.supervisor import Supervisor
 from aiotensor._workers.user_call import device_fault
 
 _PAUSE = 0.05  # seconds between looks at whether a loop that is behind still runs
+_LOOK_INTERVAL = 0.5  # seconds between looks at whether the idle sessions' loops have closed
 _LOOPS_HEAD_START = 0.0005  # seconds at most: the loop wakes us when it has taken its turn
 
 
@@ -68,6 +69,7 @@ class StreamRunner:
         self._busy_since: float | None = None  # in the user's code, or reading a step
         self._has_just_started = False  # the last call was of `start`
         self._is_paused = False
+        self._next_look = 0.0
 
     def start(self) -> None:
         self._supervisor.start_thread(self._serve)
@@ -94,6 +96,7 @@ class StreamRunner:
             pass
         if self._supervisor.stopping:
             return False
+        self._end_sessions_of_closed_loops()
         self.roster.unpark_stirred()
         self._release_ended()
         if self._steps and (len(self._steps) >= self._in_flight or self._oldest_is_ready()):
@@ -109,7 +112,8 @@ class StreamRunner:
         elif self._requests.is_finished():
             return False
         else:
-            self._mailbox.wait(_PAUSE if self._is_paused else math.inf)
+            longest = _LOOK_INTERVAL if self.roster.has_parked() else math.inf
+            self._mailbox.wait(_PAUSE if self._is_paused else longest)
         return True
 
     async def _launch_next(self) -> bool:
@@ -248,6 +252,17 @@ class StreamRunner:
         self.feeds.post()
         self._release(idle)
         return bool(idle)
+
+    def _end_sessions_of_closed_loops(self) -> None:
+        """Nothing else would: the idle timer was that loop's, and a loop tells nobody of its end.
+
+        The collector cannot leave such a block either, since a session's input refers to its task.
+        """
+        if self.roster.has_parked() and perf_counter() >= self._next_look:
+            for member in self.roster.parked_on_closed_loops():
+                self._end(member, None)
+            self.feeds.post()
+            self._next_look = perf_counter() + _LOOK_INTERVAL
 
     def _loop_is_behind(self) -> bool:
         self._is_paused = True  # before we look, so that a loop that catches up wakes us

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -123,6 +125,60 @@ async def test_an_idle_session_that_is_left_after_its_loop_has_closed_frees_its_
         await anyio.to_thread.run_sync(abandon)
         await block.__aexit__(GeneratorExit, None, None)
         await soon(lambda: not batcher.stats().running)
+
+
+@pytest.mark.parametrize("moment", ["idle", "in a step", "queued"])
+async def test_a_session_whose_loop_is_closed_under_it_gives_up_its_slot(moment):
+    """Its idle timer was the loop's, and the batcher keeps its task from being collected."""
+
+    async def converse():
+        async with batcher.session() as session:
+            if moment == "idle":
+                await session.submit(1)
+            has_begun.append(True)
+            await (asyncio.Future() if moment == "idle" else session.submit(1))
+
+    def abandon():
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            task = loop.create_task(converse())
+            task._log_destroy_pending = False
+            while not (has_begun and step.log):
+                loop.run_until_complete(asyncio.sleep(0))
+            if moment == "queued":
+                loop.run_until_complete(soon(lambda: batcher.stats().queued))
+        return weakref.ref(task)
+
+    def is_collected():
+        gc.collect()
+        return abandoned() is None
+
+    step, has_begun = Adder(held=moment != "idle"), []
+    async with step.batcher(max_size=1) as batcher, contextlib.AsyncExitStack() as stack:
+        if moment == "queued":
+            _outputs = await stack.enter_async_context(batcher.stream(1, max_steps=1))
+        abandoned = await anyio.to_thread.run_sync(abandon)
+        step.may_run.set()
+        with anyio.fail_after(PATIENCE):
+            assert await read(batcher, 2, 1) == [2]
+        await soon(is_collected)
+    assert step.released == [0] * (3 if moment == "queued" else 2)
+    assert batcher.stats().cancelled == 1
+
+
+async def test_a_session_whose_loop_has_only_stopped_keeps_its_slot():
+    def pause_and_go_on():
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            session = loop.run_until_complete((block := batcher.session()).__aenter__())
+            loop.run_until_complete(session.submit(1))
+            eventually(lambda: batcher._steps.roster._parked)
+            last_look = batcher._steps._next_look
+            eventually(lambda: batcher._steps._next_look > last_look)
+            total = loop.run_until_complete(session.submit(2))
+            loop.run_until_complete(block.__aexit__(None, None, None))
+        return total
+
+    async with Adder().batcher() as batcher:
+        assert await anyio.to_thread.run_sync(pause_and_go_on) == 3
 
 
 async def test_an_idle_session_is_released_and_says_so():
