@@ -14,6 +14,7 @@ parser = argparse.ArgumentParser(prog="make soak ARGS=...")
 parser.add_argument("--operations", type=int, default=1_000_000)
 parser.add_argument("--endings", type=int, default=50, help="of each kind, in each activity")
 parser.add_argument("--only", choices=endings.STATUSES, action="append", help="kind of ending")
+parser.add_argument("--during", choices=endings.ACTIVITIES, action="append", help="activity")
 parser.add_argument("--route", choices=ROUTES, default="native")
 parser.add_argument("--seed", type=int, default=random.randrange(10**6))
 options = parser.parse_args()
@@ -37,7 +38,7 @@ def end_many(ending, activity):
 
 if options.operations:
     churn.churn(options.operations, options.seed)
-cases = itertools.product(options.only or endings.STATUSES, endings.ACTIVITIES)
+cases = itertools.product(options.only or endings.STATUSES, options.during or endings.ACTIVITIES)
 if not options.endings:
     raise SystemExit
 with concurrent.futures.ThreadPoolExecutor(3) as threads:

@@ -11,6 +11,7 @@ import faulthandler
 import gc
 import itertools
 import logging
+import multiprocessing
 import random
 import sys
 import threading
@@ -19,7 +20,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import anyio
-import anyio.from_thread
 import torch
 import uvloop
 
@@ -27,7 +27,8 @@ import aiotensor
 from aiotensor._transfers.buffers import MAX_PINNED
 from tests.cudasim import SIMULATED, stat
 from tests.helpers import LOOPS, descriptors, eventually, full, native_threads, run
-from tests.soak import operations
+from tests.soak import operations, places
+from tests.soak.operations import common, serving
 
 TASKS, STEPS = 20, 25  # on each loop, and for each task
 PHASES = 8
@@ -46,14 +47,14 @@ SLACK = {
 
 
 class Churn:
-    def __init__(self, batcher, worker, **shared):
+    def __init__(self, lasting):
         self.counts = {loop: collections.Counter() for loop in LOOPS}
+        self.finished = set()  # the operations that have run to their end
         self._numbers = itertools.count()
-        self._batcher, self._worker, self._others = batcher, worker, shared
-        self._streams = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
-        self._shared = collections.deque(maxlen=1)
+        self._lasting, self._shared = lasting, {}
+        self._usual = common.torch_state()
 
-    def phase(self, seed, loops):
+    def phase(self, seed, loops, has_graph):
         def thread(kind):
             for index in range(loops):
                 faulthandler.dump_traceback_later(STUCK, exit=True)
@@ -62,22 +63,19 @@ class Churn:
                 if kind != "trio":  # whose run cannot end before its tasks
                     self._close_a_busy_loop(kind, chance)
 
-        with concurrent.futures.ThreadPoolExecutor(len(LOOPS)) as threads:
+        with (
+            places.for_a_phase(self._lasting, has_graph) as self._shared,
+            concurrent.futures.ThreadPoolExecutor(len(LOOPS)) as threads,
+        ):
             list(threads.map(thread, LOOPS))
         self._shared.clear()
 
     def _place(self, *batchers):
-        return SimpleNamespace(
-            tensor=full(0),
-            streams=self._streams,
-            shared=self._shared,
-            worker=self._worker,
-            batchers=[self._batcher, *batchers],
-            **self._others,
-        )
+        batchers = [self._shared["batcher"], *batchers]
+        return SimpleNamespace(tensor=full(0), batchers=batchers, **self._shared)
 
     async def _one_loop(self, chance, counts):
-        model = chance.choice([operations.model, operations.async_model])
+        model = chance.choice([serving.model, serving.async_model])
         async with aiotensor.Batcher(model, max_size=4, max_queue=6) as own:
             place = self._place(own)
             async with anyio.create_task_group() as group:
@@ -92,19 +90,22 @@ class Churn:
             counts["operations"] += 1
             if (fate := chance.random()) < 0.8:
                 await start()
+                self.finished.add(operation)
             elif fate < 0.9 and asyncio._get_running_loop():
                 counts["cancelled"] += await _cancel_as_a_task(start(), chance.randrange(4))
             else:
                 with anyio.move_on_after(chance.choice([0, chance.random() / 200])) as scope:
                     await start()
                 counts["timed out"] += scope.cancelled_caught
+            assert (state := common.torch_state()) == self._usual, f"a block has leaked: {state}"
 
     def _close_a_busy_loop(self, kind, chance):
         """Its tasks are neither finished nor cancelled, and only the collector ends them."""
         loop = (uvloop if kind == "uvloop" else asyncio).new_event_loop()
-        simple = [o for o in operations.WEIGHTS if o is not operations.run_a_pipeline]
         place, own = self._place(), random.Random(chance.random())
-        tasks = [loop.create_task(o(next(self._numbers), own, place)) for o in simple]
+        tasks = [
+            loop.create_task(o(next(self._numbers), own, place)) for o in operations.ABANDONABLE
+        ]
         tasks.append(loop.create_task(aiotensor.ready(late := torch.futures.Future())))
         for _ in range(chance.randrange(1, 4)):
             loop.run_until_complete(asyncio.sleep(0))
@@ -119,25 +120,29 @@ class Churn:
 
     def settle(self):
         """Waits until nothing is pending, and checks that what was due happened once."""
-
-        def is_quiet():
-            gc.collect()
-            torch.cuda.synchronize()
-            counters = aiotensor.counters.snapshot()
-            lingering = [t for t in threading.enumerate() if t.name not in _LASTING]
-            return not (
-                counters["aiotensor.pending_waits"] or native_threads("aiotensor") or lingering
-            )
-
-        eventually(is_quiet, pause=0.2)
-        wrong = {n: marks for n, marks in operations.calls.items() if marks != [+1, -1]}
+        try:
+            eventually(lambda: not busy(), pause=0.2)
+        except AssertionError:
+            faulthandler.dump_traceback()
+            raise AssertionError(f"these never came to rest: {busy()}") from None
+        wrong = {n: marks for n, marks in common.calls.items() if marks != [+1, -1]}
         assert not wrong, f"callbacks were lost, early or repeated: {wrong}"
-        assert all(len(times) == 1 for times in operations.computed.values()), "computed twice"
-        operations.calls.clear()
-        operations.computed.clear()
+        assert all(len(times) == 1 for times in common.computed.values()), "computed twice"
+        common.calls.clear()
+        common.computed.clear()
 
 
-_LASTING = {"MainThread", "aiotensor-worker", "aiotensor-batcher", "host"}
+def busy():
+    """The waits, threads and processes that have yet to end."""
+    gc.collect()
+    torch.cuda.synchronize()
+    found = {
+        "waits": aiotensor.counters.snapshot()["aiotensor.pending_waits"],
+        "native threads": native_threads("aiotensor"),
+        "threads": [t.name for t in threading.enumerate() if t.name not in places.THREADS],
+        "processes": multiprocessing.active_children(),
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 async def _cancel_as_a_task(coroutine, turns):
@@ -173,7 +178,8 @@ def usage():
     if SIMULATED:
         pooled = aiotensor.counters.snapshot()["aiotensor.pooled_events"]
         used |= {"events in use": stat("live_events") - pooled}
-        used |= {"pinned MiB": stat("pinned_bytes") >> 20}
+        used |= {"pinned MiB": (pinned := stat("pinned_bytes")) >> 20}
+        used["heap KiB"] -= pinned >> 10  # the simulator's is on the heap, and has its own limit
     return used
 
 
@@ -195,18 +201,11 @@ def churn(count, seed, phases=PHASES):
     sys.unraisablehook = lambda hook: records.append(f"{hook.exc_value!r} in {hook.object!r}")
     loops = -(-count // (phases * len(LOOPS) * TASKS * STEPS))
     full(0)
-    with (
-        anyio.from_thread.start_blocking_portal(name="host") as host,
-        host.wrap_async_context_manager(aiotensor.Worker(stream=torch.cuda.Stream())) as worker,
-        host.wrap_async_context_manager(aiotensor.Batcher(operations.model)) as batcher,
-        host.wrap_async_context_manager(aiotensor.Batcher(list, max_size=3)) as echo,
-        host.wrap_async_context_manager(
-            aiotensor.StreamBatcher(operations.step, max_size=8, release=operations.release)
-        ) as streamer,
-    ):
-        state = Churn(batcher, worker, echo=echo, streamer=streamer)
+    with places.for_the_run() as lasting:
+        state = Churn(lasting)
         for phase in range(phases):
-            state.phase(f"{seed} {phase}", loops)
+            state.phase(f"{seed} {phase}", loops, has_graph=phase % 2 == 0)
+            assert not records, "\n".join(records)  # which may be why it would not settle
             state.settle()
             assert not records, "\n".join(records)
             samples.append(usage())
@@ -216,3 +215,5 @@ def churn(count, seed, phases=PHASES):
     counts = sum(state.counts.values(), collections.Counter())
     print(", ".join(f"{value:,} {name}" for name, value in counts.items()))
     assert counts["cancelled"] and counts["timed out"], "nothing was disturbed"
+    missed = [operation.__name__ for operation in operations.WEIGHTS.keys() - state.finished]
+    print(f"never ran undisturbed: {', '.join(sorted(missed))}" if missed else "every kind ran")

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import anyio
 import torch
@@ -15,66 +16,9 @@ import torch
 import aiotensor
 from tests.cudasim import SIMULATED, report_segfaults
 from tests.cudasim.gate import Gate
-from tests.helpers import LOOPS, PATIENCE, full, run
+from tests.helpers import LOOPS, PATIENCE, eventually, full, run
+from tests.soak.activities import ACTIVITIES, FAULTS
 
-
-def compute(tensor):
-    torch.cuda._sleep(200_000)
-    return tensor.clone()
-
-
-async def wait(step, device):
-    async def client():
-        while True:
-            tensor = await aiotensor.to_device(full(1, device=device), "cuda")
-            await aiotensor.ready(await aiotensor.run_in_worker(compute, tensor))
-            await step(await aiotensor.to_host(tensor))
-
-    await _several(client)
-
-
-async def pipeline(step, device):
-    loader = aiotensor.pipeline(itertools.repeat(1)).map(
-        partial(full, device=device), concurrency=2
-    )
-    async with loader.to("cuda").run(compute).to("cpu") as tensors:
-        async for tensor in tensors:
-            await step(tensor)
-
-
-async def batcher(step, device):
-    async def client():
-        while True:
-            await step(await batcher.submit(full(1, device=device)))
-
-    model = partial(_each, compute)
-    async with aiotensor.Batcher(model, max_size=2, device="cuda") as batcher:
-        await _several(client)
-
-
-async def streams(step, device):
-    async def client():
-        while True:
-            async with batcher.stream(full(1, device=device), max_steps=3) as outputs:
-                async for output in outputs:
-                    await step(output)
-
-    model = partial(_each, lambda sequence: compute(sequence.item))
-    async with aiotensor.StreamBatcher(model, max_size=2, device="cuda") as batcher:
-        await _several(client)
-
-
-def _each(fn, items):
-    return list(map(fn, items))
-
-
-async def _several(client):
-    async with anyio.create_task_group() as group:
-        for _ in range(6):
-            group.start_soon(client)
-
-
-ACTIVITIES = {activity.__name__: activity for activity in (wait, pipeline, batcher, streams)}
 STATUSES = {
     "exit": 7,
     "exit beside the loop": 7,
@@ -93,10 +37,18 @@ def check(child, ending, activity, seed):
     `child` is `ForkServer.run`, whose alarm turns a hang into a wrong status.
     """
     ended = child(_main, ending, activity, seed, status=None, quiet=False)
+    eventually(lambda: not any(map(_is_alive, re.findall(r"worker (\d+)", ended.stdout))))
     if ending == "fault among uploads" and ended.returncode < 0 and _IN_TORCH.search(ended.stderr):
         return True
     assert ended.returncode == STATUSES[ending], f"status {ended.returncode}\n{ended.stderr}"
     return False
+
+
+def _is_alive(process):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{process}/status").read_text()
+    except OSError:
+        return False
 
 
 _IN_TORCH = re.compile(
@@ -167,7 +119,7 @@ def _status_of(main):
 
 
 def _meaning(error):
-    if isinstance(error, (aiotensor.DeviceError, torch.AcceleratorError)):
+    if isinstance(error, FAULTS):
         return STATUSES["fault"]
     if isinstance(error, KeyboardInterrupt):
         return STATUSES["Ctrl-C"]
