@@ -21,12 +21,11 @@ from aiotensor._completion.completion import Completion
 from aiotensor._reporting import hooks
 from aiotensor._transfers.buffers import SLAB_BYTES, Buffer, pool
 from aiotensor._transfers.copiers import Rows, TorchCopier
-from aiotensor._transfers.hand_over import hand_over
 from aiotensor._transfers.transfer import CPU, Copying, Transfer, fenced_stream, span
 from aiotensor._trees.nest import Nest
 from aiotensor._trees.rebuild import rebuild
 from aiotensor.backends._fenced_stream import FencedStream, known_streams
-from aiotensor.backends._stream_use import on_stream
+from aiotensor.backends._stream_use import hand_over, on_stream
 from aiotensor.backends._streams import StreamBackend
 
 _MOST_UPLOADED = 128  # tensors, each of which takes some microseconds of the loop's time

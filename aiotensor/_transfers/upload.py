@@ -25,7 +25,6 @@ from aiotensor._base.errors import DeviceError
 from aiotensor._completion.completion import READY, Completion, block_on, join, leak_after_fault
 from aiotensor._transfers.changes import Watch, has_own_version
 from aiotensor._transfers.copiers import Pair, Rows, copier_for, stage
-from aiotensor._transfers.hand_over import hand_over
 from aiotensor._transfers.small import start_small_upload
 from aiotensor._transfers.transfer import (
     Copying,
@@ -42,7 +41,7 @@ from aiotensor._trees.nest import Nest
 from aiotensor._trees.tensors import is_dense
 from aiotensor._workers.jobs import Job
 from aiotensor.backends._fenced_stream import FencedStream
-from aiotensor.backends._stream_use import record_stream_in_nest
+from aiotensor.backends._stream_use import hand_over, record_stream_in_nest
 from aiotensor.backends._streams import StreamBackend
 
 

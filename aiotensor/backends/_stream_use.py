@@ -1,16 +1,29 @@
 """Makes a stream current, and lets it use memory that another stream has allocated."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 
-from aiotensor._base import _torch
+from aiotensor._base import _core, _torch
 from aiotensor._base._core import Latch
+from aiotensor._base.process import per_process
 from aiotensor._completion.completion import leak_after_fault
 from aiotensor._trees.nest import PLAIN_TENSORS, Nest
+from aiotensor._trees.tensors import can_stage
 from aiotensor.backends._allocations import note_waited
-from aiotensor.backends._fenced_stream import STREAM_PER_THREAD
+from aiotensor.backends._fenced_stream import (
+    STREAM_PER_THREAD,
+    FencedStream,
+    any_launchers,
+    known_streams,
+)
+
+# A weak reference's callback runs only if the reference is alive. These are by the tensor's id.
+_watched = per_process(dict[int, weakref.ref[torch.Tensor]])
 
 
 def as_cuda_stream(stream: torch.Stream) -> torch.cuda.Stream:
@@ -67,10 +80,51 @@ def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
         leak_after_fault(part)
 
 
+def hand_over(result: torch.Tensor, side: FencedStream | None, stream: torch.Stream) -> None:
+    """`record_stream`, for a tensor that the user gets. `side` is any stream of its device.
+
+    torch records an event when it frees such a tensor, and aborts the process if the device has
+    faulted. A user often drops a tensor between a fault and our noticing it. So we keep the
+    tensor's storage until the tensor itself is dropped, and ask the device before we let it go.
+    """
+    record_stream(result, stream)
+    if side is None or not (result.is_cuda and can_stage(result)):
+        return
+    watched, key, storage = _watched(), id(result), result.untyped_storage()
+    free_later = partial(_free_later, stream)
+    release: Callable[[Any], None]
+    if side.native_copier is None:
+        release = _core.finalizer(partial(_let_go, key, storage, free_later))
+    else:
+        arguments = watched, key, storage, any_launchers, free_later
+        release = partial(_core.free_unless_faulted, side.native_copier, *arguments)
+    watched[key] = weakref.ref(result, release)
+
+
+def _let_go(key: int, storage: object, free_later: Callable[[Any], None], _: object) -> None:
+    """For the back end that has no quick way to ask about a fault."""
+    _watched().pop(key, None)
+    free_later(storage)
+
+
+def _free_later(stream: torch.Stream, storage: torch.UntypedStorage) -> None:
+    """That event would block a loop, if a worker has filled the stream's launch queue."""
+    fenced = known_streams.get((stream.stream_id, stream.device_index, stream.device_type))
+    if fenced is not None and fenced.may_block_the_loop():
+        fenced.keep_until_unblocked(storage)
+
+
+def _hand_over_result(result: torch.Tensor, stream: torch.Stream) -> None:
+    """A parameter is not watched: its module keeps it, and `swap_tensors` refuses a watched one."""
+    known = known_streams.copy().items() if type(result) is torch.Tensor else ()
+    side = next((fenced for (_, index, _), fenced in known if index == stream.device_index), None)
+    hand_over(result, side, stream)
+
+
 def record_stream_in_nest(x: object, stream: torch.Stream) -> None:
     for tensor in Nest(x, passive=True).tensors:
         if tensor.device == stream.device:
-            record_stream(tensor, stream)
+            _hand_over_result(tensor, stream)
 
 
 def adopt_results(results: Iterable[torch.Tensor], stream: torch.Stream, written: Latch) -> None:
@@ -80,7 +134,7 @@ def adopt_results(results: Iterable[torch.Tensor], stream: torch.Stream, written
     """
     for tensor in results:
         if tensor.device == stream.device:
-            record_stream(tensor, stream)
+            _hand_over_result(tensor, stream)
             for part in plain_parts(tensor):
                 note_waited(part, written)
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 from functools import partial
 
 import anyio
@@ -224,6 +225,51 @@ def drop_an_upload_before_the_fault_is_noticed():
 @pytest.mark.parametrize("route", ["native"], indirect=True)
 def test_an_unnoticed_fault_crashes_neither_a_free_nor_an_upload(route, child):
     child(drop_an_upload_before_the_fault_is_noticed, quiet=False)
+
+
+def drop_a_result_before_the_fault_is_noticed(kind):
+    async def call():
+        async with aiotensor.Worker(stream=torch.cuda.Stream()) as worker:
+            return await worker.run(full, 1)
+
+    async def request():
+        async with aiotensor.Batcher(list, to_host=False) as batcher:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                return await batcher.submit(full(1))
+
+    async def stream():
+        async with aiotensor.StreamBatcher(lambda _: [full(1)], to_host=False) as batcher:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                async with batcher.stream(None, max_steps=1) as outputs:
+                    return await anext(outputs)
+
+    async def item():
+        async with aiotensor.pipeline([1]).run(full) as items:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                return await anext(items)
+
+    async def main():
+        results.append(await ways[kind]())
+
+    ways, results, zero = (
+        {way.__name__: way for way in (call, request, stream, item)},
+        [],
+        full(0, 1),
+    )
+    asyncio.run(main())
+    dropped = weakref.ref(results[0])
+    torch._assert_async(zero)
+    with contextlib.suppress(torch.AcceleratorError):
+        torch.cuda.synchronize()
+    results.clear()
+    gc.collect()
+    assert dropped() is None
+
+
+@pytest.mark.parametrize("route", ["native"], indirect=True)
+@pytest.mark.parametrize("kind", ["call", "request", "stream", "item"])
+def test_an_unnoticed_fault_does_not_crash_the_free_of_another_streams_result(kind, route, child):
+    child(drop_a_result_before_the_fault_is_noticed, kind, quiet=False)
 
 
 def fault_inside_a_call():
