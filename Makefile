@@ -13,7 +13,7 @@ CAN_SIMULATE := import sys, torch; sys.exit(sys.platform != "linux" or torch.cud
 	or not (torch.version.cuda or "").startswith("13."))
 SIMULATOR = $(shell $(BIN)/python -c '$(CAN_SIMULATE)' && echo tests/cudasim/run)
 
-.PHONY: demo test test-all test-xla bench bench-xla gpu soak mutants sanitize lint docs
+.PHONY: demo test test-all test-xla bench bench-xla gpu soak mutants sanitize sanitize-python lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -56,6 +56,16 @@ sanitize:
 			tests/native/*.cpp csrc/sync/*.cpp -o build/stress \
 		&& timeout 200 build/stress || exit; done
 
+# The tests that reach csrc/python and csrc/cuda, on a core with AddressSanitizer and UBSan.
+SANITIZED := build/sanitized
+SANITIZED_TESTS ?= tests/transfers tests/trees/test_nests.py tests/trees/test_moving.py \
+	tests/waiting/test_ready.py tests/waiting/test_loops.py tests/base/test_interrupts.py \
+	tests/workers/test_sleeping.py tests/pipeline/test_pipeline_stages.py \
+	tests/pipeline/test_pipeline_epochs.py tests/soak/test_soak.py::test_churn
+sanitize-python: $(SANITIZED)/.installed
+	tests/native/sanitized/run $(SANITIZED) $(SIMULATOR) $(BIN)/python -m pytest \
+		$(SANITIZED_TESTS) $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -85,6 +95,11 @@ $(VENV)/.installed-dev: $(VENV)/.torch $(SOURCES)
 $(VENV)/.installed-bench: $(VENV)/.torch $(SOURCES)
 	$(call install,$(VENV)) --editable '.[bench]'
 	touch $@ $(VENV)/.installed
+
+$(SANITIZED)/.installed: $(SOURCES) | $(VENV)/.installed-dev
+	CXXFLAGS='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' $(BIN)/pip install \
+		--quiet --no-deps --upgrade --target $(@D) --config-settings cmake.build-type=None .
+	touch $@
 
 # $(call small-torch,PYTHON VERSION,TORCH VERSION): conda-forge's CPU build is a fifth of PyPI's size.
 small-torch = if command -v micromamba; then \

@@ -167,6 +167,7 @@ void run_round(unsigned round) {
 
 int main() {
   for (unsigned round = 0; round < kRounds; ++round) run_round(round);
+  stress_mailbox();
   stress_staging();
   require(live_events == 0, "every event is released");
   require(counters::pending_waits() == 0, "the counts balance");

@@ -9,4 +9,5 @@ inline void require(bool condition, const char* what) {
   std::abort();
 }
 
+void stress_mailbox();
 void stress_staging();
