@@ -1,6 +1,6 @@
 """What a process is doing when it is ended. Each goes on for good, and gives `step` its results.
 
-Inputs are made on `device`, so with "cuda" there is no upload.
+Inputs are made on `device`, so with "cuda" there is no upload, and no memory crosses streams.
 """
 
 import contextlib
@@ -78,7 +78,7 @@ async def graphs(step, device):
             await step(sample.pixels)
 
     graph, side = Echo(), torch.cuda.Stream()
-    async with aiotensor.Worker(stream=torch.cuda.Stream()) as worker:
+    async with aiotensor.Worker(stream=torch.cuda.Stream() if device == "cpu" else None) as worker:
         await worker.run(graph, full(0))  # its first call must be alone
         await _several(client)
 

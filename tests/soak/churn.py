@@ -179,7 +179,8 @@ def usage():
         pooled = aiotensor.counters.snapshot()["aiotensor.pooled_events"]
         used |= {"events in use": stat("live_events") - pooled}
         used |= {"pinned MiB": (pinned := stat("pinned_bytes")) >> 20}
-        used["heap KiB"] -= pinned >> 10  # the simulator's is on the heap, and has its own limit
+        if used["heap KiB"]:  # which AddressSanitizer hides
+            used["heap KiB"] -= pinned >> 10  # the simulator's is on the heap, with its own limit
     return used
 
 

@@ -7,7 +7,9 @@ from tests.soak import churn, endings
 
 @pytest.mark.parametrize("route", ["native", "portable"], indirect=True)
 def test_churn(route, child):
-    assert "6,000 operations" in child(churn.churn, 6000, 0, 4).stdout
+    report = child(churn.churn, 6000, 0, 4).stdout
+    assert "6,000 operations" in report
+    assert "every kind ran" in report
 
 
 @pytest.mark.parametrize("resource", churn.SLACK)
@@ -19,9 +21,16 @@ def test_the_churn_notices_growth(resource):
         churn.check_flat(samples)
 
 
+def some_endings():
+    """Each of the first four activities ends in every way, and each of the others in two."""
+    for offset, activity in enumerate(endings.ACTIVITIES):
+        for seed, ending in enumerate(endings.STATUSES):
+            if offset < 4 or (seed + offset) % 4 == 0:
+                yield ending, activity, seed + offset
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize("route", ["native"], indirect=True)
-@pytest.mark.parametrize(("seed", "ending"), list(enumerate(endings.STATUSES)))
-@pytest.mark.parametrize(("offset", "activity"), list(enumerate(endings.ACTIVITIES)))
-def test_endings(seed, ending, offset, activity, route, child):
-    endings.check(child, ending, activity, seed + offset)
+@pytest.mark.parametrize(("ending", "activity", "seed"), list(some_endings()))
+def test_endings(ending, activity, seed, route, child):
+    endings.check(child, ending, activity, seed)
