@@ -114,8 +114,10 @@ async def stream_after_start(number, chance, place):
 
 async def exchange(session, number, turn, chance):
     launch(chance)
-    value = number + turn / 4
-    tensor, count, _ = await session.submit(full(value, device=chance.choice(["cpu", "cuda"])))
+    value, device = number + turn / 4, chance.choice(["cpu", "cuda"])
+    if turn == 0 and torch.is_inference_mode_enabled():
+        device = "cpu"  # `start` is not tried again with an inference tensor from the device
+    tensor, count, _ = await session.submit(full(value, device=device))
     check(tensor, value)
     assert count == turn, "a session's inputs are out of order"
     assert not is_bad(number), "a refused session got an output"
