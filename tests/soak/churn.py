@@ -17,6 +17,7 @@ import sys
 import threading
 import warnings
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
@@ -120,11 +121,12 @@ class Churn:
 
     def settle(self):
         """Waits until nothing is pending, and checks that what was due happened once."""
+        ending = {}
         try:
-            eventually(lambda: not busy(), pause=0.2)
+            eventually(lambda: not busy(ending), pause=0.2)
         except AssertionError:
             faulthandler.dump_traceback()
-            raise AssertionError(f"these never came to rest: {busy()}") from None
+            raise AssertionError(f"these never came to rest: {busy(ending)}") from None
         wrong = {n: marks for n, marks in common.calls.items() if marks != [+1, -1]}
         assert not wrong, f"callbacks were lost, early or repeated: {wrong}"
         assert all(len(times) == 1 for times in common.computed.values()), "computed twice"
@@ -132,14 +134,25 @@ class Churn:
         common.computed.clear()
 
 
-def busy():
-    """The waits, threads and processes that have yet to end."""
+def passing_threads():
+    return {t.native_id: t.name for t in threading.enumerate() if t.name not in places.THREADS}
+
+
+def busy(ending):
+    """The waits, threads and processes that have yet to end.
+
+    Python forgets a thread before the system does, so `ending` keeps their names by native id.
+    """
+    ending |= passing_threads()
     gc.collect()
     torch.cuda.synchronize()
+    ending |= passing_threads()  # a finalizer may have started one
     found = {
         "waits": aiotensor.counters.snapshot()["aiotensor.pending_waits"],
         "native threads": native_threads("aiotensor"),
-        "threads": [t.name for t in threading.enumerate() if t.name not in places.THREADS],
+        "threads": [
+            name for id_, name in ending.items() if Path(f"/proc/self/task/{id_}").exists()
+        ],
         "processes": multiprocessing.active_children(),
     }
     return {name: value for name, value in found.items() if value}

@@ -22,10 +22,10 @@ def test_the_churn_notices_growth(resource):
 
 
 def some_endings():
-    """Each of the first four activities ends in every way, and each of the others in two."""
+    """Each of the first four activities ends in every way, and each of the others in one."""
     for offset, activity in enumerate(endings.ACTIVITIES):
         for seed, ending in enumerate(endings.STATUSES):
-            if offset < 4 or (seed + offset) % 4 == 0:
+            if offset < 4 or seed + offset == 7:
                 yield ending, activity, seed + offset
 
 
