@@ -15,8 +15,9 @@
 namespace aiotensor {
 namespace {
 
-// A thread takes this many neighbouring chunks at once, so two threads seldom touch one huge page.
-constexpr std::size_t kChunksPerClaim = 4;
+// A downloading thread takes this many neighbouring chunks at once, so two threads seldom fault in
+// one huge page. An uploading thread takes one, so that all of them finish together.
+constexpr std::size_t kChunksPerDownloadClaim = 4;
 // Keeps all the threads together from filling the stream's queue, which would block the loop's
 // small copies.
 constexpr std::size_t kMaxCopiesPerChunk = 32;
@@ -74,10 +75,12 @@ class Staging {
 
   // One thread's work.
   void run(Address first_buffer, Address second_buffer) {
+    const PreciseSleeps precise;
+    const std::size_t claim = direction_ == Direction::kUpload ? 1 : kChunksPerDownloadClaim;
     Slot older{first_buffer}, newer{second_buffer};
     while (status_ == kDone) {
-      const std::size_t first = unclaimed_.fetch_add(kChunksPerClaim);
-      const std::size_t stop = std::min(first + kChunksPerClaim, chunks_.size());
+      const std::size_t first = unclaimed_.fetch_add(claim);
+      const std::size_t stop = std::min(first + claim, chunks_.size());
       if (first >= stop) break;
       for (std::size_t index = first; index < stop; ++index) {
         finish(older);
