@@ -8,12 +8,12 @@ BIN := $(VENV)/bin
 # $(call install,VENV): with USE_UV=1, uv installs all but torch, several times as fast as pip.
 install = $(if $(USE_UV),$1/bin/pip install --quiet uv && $1/bin/uv pip install --python $1/bin/python,\
 	$1/bin/pip install) --quiet
-# A GPU if there is one. If not, the simulator, given Linux and a CUDA 13 build of torch.
+# A GPU if there is one. If not, the simulator, given Linux and a CUDA 12 or 13 build of torch.
 CAN_SIMULATE := import sys, torch; sys.exit(sys.platform != "linux" or torch.cuda.is_available() \
-	or not (torch.version.cuda or "").startswith("13."))
+	or not (torch.version.cuda or "").startswith(("12.", "13.")))
 SIMULATOR = $(shell $(BIN)/python -c '$(CAN_SIMULATE)' && echo tests/cudasim/run)
 
-.PHONY: demo test test-all test-xla bench bench-xla gpu soak mutants sanitize sanitize-python lint docs
+.PHONY: demo test test-all test-xla test-oldest bench bench-xla gpu soak mutants sanitize sanitize-python lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,10 @@ XLA := .venv-xla
 XLA_PYTHON := LD_LIBRARY_PATH=$(abspath $(XLA))/lib $(XLA)/bin/python # where it finds libpython
 test-xla: $(XLA)/.installed
 	$(XLA_PYTHON) -m pytest --all --require-xla -m 'not example' $(ARGS)
+
+test-oldest: $(XLA)/.installed
+	touch $(addprefix $(XLA)/,.torch .installed-dev .installed)
+	$(MAKE) test VENV=$(XLA)
 
 bench-xla: $(XLA)/.installed
 	$(XLA_PYTHON) -m benchmarks.xla
@@ -101,14 +105,16 @@ $(SANITIZED)/.installed: $(SOURCES) | $(VENV)/.installed-dev
 		--quiet --no-deps --upgrade --target $(@D) --config-settings cmake.build-type=None .
 	touch $@
 
+conda = micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels -c conda-forge
+
 # $(call small-torch,PYTHON VERSION,TORCH VERSION): conda-forge's CPU build is a fifth of PyPI's size.
 small-torch = if command -v micromamba; then \
-		micromamba create --yes --quiet --prefix $(abspath $(@D)) --override-channels \
-			--channel conda-forge python=$1 pip 'pytorch=$2=cpu_generic*'; \
+		$(conda) python=$1 pip 'pytorch=$2=cpu_generic*'; \
 	else python$1 -m venv $(@D) && $(@D)/bin/pip install --quiet 'torch==$2'; fi && touch $@
 
-$(XLA)/.torch:
-	$(call small-torch,3.12,2.9.*)
+$(XLA)/.python:
+	if command -v micromamba; then $(conda) python=3.12 pip; else python3.12 -m venv $(XLA); fi
+	touch $@
 
 .venv-3.13/.torch:
 	$(call small-torch,3.13,2.10.*)
@@ -116,6 +122,6 @@ $(XLA)/.torch:
 .venv-3.14/.torch:
 	$(call small-torch,3.14,2.10.*)
 
-$(XLA)/.installed: $(XLA)/.torch $(SOURCES)
-	$(call install,$(XLA)) torch-xla==2.9.0 --editable '.[dev]'
+$(XLA)/.installed: $(XLA)/.python $(SOURCES)
+	$(call install,$(XLA)) 'torch==2.9.*' torch-xla==2.9.0 --editable '.[dev]'
 	touch $@

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import pkgutil
 import sys
+import weakref
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -55,6 +56,13 @@ def up_to_date(tensor: torch.Tensor) -> torch.Tensor:
             break
         tensor = torch._from_functional_tensor(tensor)
     return tensor
+
+
+def storage_of(reference: "weakref.ref[torch.UntypedStorage]") -> torch.UntypedStorage | None:
+    """`reference()`. In torch 2.9, that alone gives an object that does not keep its memory."""
+    if (storage := reference()) is not None:
+        storage._fix_weakref()  # type: ignore[attr-defined]
+    return storage
 
 
 def has_context(device_type: str, index: int) -> bool:

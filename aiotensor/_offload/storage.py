@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from aiotensor._base._torch import current_stream, version, version_owner
+from aiotensor._base._torch import current_stream, storage_of, version, version_owner
 from aiotensor._completion.completion import leak_after_fault
 from aiotensor.backends._stream_use import as_cuda_stream, on_stream, record_stream
 from aiotensor.backends._streams import StreamBackend
@@ -176,7 +176,7 @@ class OffloadedStorage:
 
     def on_device(self) -> torch.UntypedStorage | None:
         """Returns the device storage that has the bytes, or None if it was freed or shrunk."""
-        storage = self._device_storage()
+        storage = storage_of(self._device_storage)
         if storage is None or storage.nbytes() < self._stop - self._device_start:
             return None
         return storage

@@ -98,6 +98,7 @@ def give_a_green_default_stream_to_a_worker():
         asyncio.run(run_in_worker(full, 3))
 
 
+@pytest.mark.green_context
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -178,4 +179,6 @@ def test_the_stream_ordered_allocator(route):
     child = subprocess.run(
         [sys.executable, "-c", code], env=environment, cwd=ROOT, capture_output=True, text=True
     )
-    assert (child.returncode, child.stderr) == (0, "")
+    # torch 2.9 calls that variable deprecated, but chooses its allocator by no other.
+    warnings = [line for line in child.stderr.splitlines() if "ALLOC_CONF" not in line]
+    assert (child.returncode, warnings) == (0, [])

@@ -34,7 +34,7 @@ CONSTANTS = {
 
 
 def test_our_constants_and_symbols_are_the_headers():
-    header = Path(sysconfig.get_path("platlib"), "nvidia/cu13/include/cuda.h").read_text()
+    header = next(Path(sysconfig.get_path("platlib")).glob("nvidia/*/include/cuda.h")).read_text()
     ours = re.findall(r"constexpr \w+ (\w+) = (\w+);", (ROOT / "csrc/cuda/driver.h").read_text())
     assert {name: int(value, 0) for name, value in ours} == {
         name: int(re.search(rf"^\s+{theirs}\s+= (\w+)", header, re.MULTILINE)[1], 0)

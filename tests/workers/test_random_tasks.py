@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import partial
 
 import anyio
 import pytest
@@ -85,8 +86,9 @@ CALLS = ["submit", "call", "side_call"]
 
 async def task(seed, calls, streams, log):
     async def nested(depth):
-        stream = as_cuda_stream(chance.choice(streams))  # `with stream:` keeps state in the object
-        blocks = [*modes, *[lambda: torch.cuda.stream(stream), lambda: stream] * 2]
+        stream = chance.choice(streams)
+        anew = partial(as_cuda_stream, stream)  # `with stream:` keeps state in the object
+        blocks = [*modes, *[lambda: torch.cuda.stream(stream), anew] * 2]
         if chance.random() < 0.3:
             with contextlib.ExitStack() as stack:
                 for block in chance.sample(blocks, 2):
