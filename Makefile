@@ -18,9 +18,10 @@ SIMULATOR = $(shell $(BIN)/python -c '$(CAN_SIMULATE)' && echo tests/cudasim/run
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.installed-dev
-	simulator=$(SIMULATOR); \
+TEST = simulator=$(SIMULATOR); \
 	$$simulator $(BIN)/python -m pytest -n $(JOBS) $${simulator:+--require-cuda} $(ALL) $(ARGS)
+test: $(VENV)/.installed-dev
+	$(TEST)
 
 test-all: ALL := --all
 test-all: test
@@ -40,9 +41,10 @@ XLA_PYTHON := LD_LIBRARY_PATH=$(abspath $(XLA))/lib $(XLA)/bin/python # where it
 test-xla: $(XLA)/.installed
 	$(XLA_PYTHON) -m pytest --all --require-xla -m 'not example' $(ARGS)
 
+test-oldest: BIN := $(XLA)/bin
+test-oldest: export LD_LIBRARY_PATH := $(abspath $(XLA))/lib
 test-oldest: $(XLA)/.installed
-	touch $(addprefix $(XLA)/,.torch .installed-dev .installed)
-	$(MAKE) test VENV=$(XLA)
+	$(TEST)
 
 bench-xla: $(XLA)/.installed
 	$(XLA_PYTHON) -m benchmarks.xla

@@ -10,33 +10,14 @@ from typing import Any
 from async_batcher.batcher import AsyncBatcher
 from batched.aio import AsyncBatchProcessor
 
+from benchmarks.by_hand import first_come
+
 Model = Callable[[list[Any]], Any]
 Way = Callable[[Model], AbstractAsyncContextManager[Any]]
 
 
-@contextlib.asynccontextmanager
-async def by_hand(model: Model, size: int = 32) -> AsyncIterator[Any]:
-    """First come, first served, through `to_thread`."""
-    queue: asyncio.Queue[tuple[Any, asyncio.Future[Any]]] = asyncio.Queue()
-
-    async def submit(item: Any) -> Any:
-        queue.put_nowait((item, future := asyncio.get_running_loop().create_future()))
-        return await future
-
-    async def serve() -> None:
-        while True:
-            batch = [await queue.get()]
-            batch += [queue.get_nowait() for _ in range(min(size - 1, queue.qsize()))]
-            results = await asyncio.to_thread(model, [item for item, _ in batch])
-            for (_, future), result in zip(batch, results, strict=True):
-                if not future.done():
-                    future.set_result(result)
-
-    server = asyncio.create_task(serve())
-    try:
-        yield SimpleNamespace(submit=submit)
-    finally:
-        server.cancel()
+def by_hand(model: Model, size: int = 32) -> AbstractAsyncContextManager[Any]:
+    return first_come(lambda items: asyncio.to_thread(model, items), size)
 
 
 @contextlib.asynccontextmanager

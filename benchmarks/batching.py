@@ -1,21 +1,20 @@
 """The batcher on what users pass: tensors and texts for a device, and calls from threads."""
 
 import asyncio
-import contextlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
-from types import SimpleNamespace
 from typing import Any
 
 import batched
 import torch
 
 import aiotensor
+from benchmarks.by_hand import first_come
 from benchmarks.measures import Samples, launch, print_table, run_parts, shuffled_rounds
 from tests.cudasim import SIMULATED
 
@@ -25,29 +24,15 @@ BY_HAND = "by hand"
 DEVICE = "simulated " * SIMULATED + "device"
 
 
-@contextlib.asynccontextmanager
-async def by_hand(model: Callable[[Any], Any], collate: Callable[[Any], Any]) -> AsyncIterator[Any]:
-    """One upload and one download for each batch, on the loop, with no limits and no guards."""
-    queue: asyncio.Queue[tuple[Any, asyncio.Future[Any]]] = asyncio.Queue()
+def by_hand(model: Callable[[Any], Any], collate: Callable[[Any], Any]) -> Any:
+    """One upload and one download for each batch, on the loop."""
 
-    async def submit(item: Any) -> Any:
-        queue.put_nowait((item, future := asyncio.get_running_loop().create_future()))
-        return await future
+    async def run(items: list[Any]) -> torch.Tensor:
+        rows = collate(items).pin_memory().to("cuda", non_blocking=True)
+        results: torch.Tensor = await aiotensor.ready(model(rows).to("cpu", non_blocking=True))
+        return results.clone()
 
-    async def serve() -> None:
-        while True:
-            batch = [await queue.get()]
-            batch += [queue.get_nowait() for _ in range(min(31, queue.qsize()))]
-            rows = collate([item for item, _ in batch]).pin_memory().to("cuda", non_blocking=True)
-            results = await aiotensor.ready(model(rows).to("cpu", non_blocking=True))
-            for (_, future), row in zip(batch, results.clone(), strict=True):
-                future.set_result(row)
-
-    server = asyncio.create_task(serve())
-    try:
-        yield SimpleNamespace(submit=submit)
-    finally:
-        server.cancel()
+    return first_come(run, 32)
 
 
 async def microseconds_each(submit: Submit, items: list[Any], repeats: int) -> float:

@@ -81,8 +81,12 @@ class Checkpoints:
 
 def write(snapshot: aiotensor.Fence[Any], path: Path) -> None:
     partial = path.with_name(path.name + ".partial")
-    torch.save(snapshot.wait(), partial)
-    partial.replace(path)  # in one step, so that a kill leaves the old file or the new one
+    state = snapshot.wait()
+    try:
+        torch.save(state, partial)
+        partial.replace(path)  # in one step, so that a kill leaves the old file or the new one
+    except (OSError, RuntimeError) as error:  # torch raises the second for a file it cannot write
+        raise SystemExit(f"{path} cannot be written: {error}") from None
 
 
 def train(device: torch.device, epochs: int, checkpoint: Path | None, save_every: int) -> None:

@@ -57,8 +57,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[i for i in items if not is_in_the_short_run(i)])
         items[:] = filter(is_in_the_short_run, items)
-    if not hasattr(torch.cuda, "green_contexts"):
-        items[:] = [item for item in items if not item.get_closest_marker("green_context")]
+    if torch.__version__ < "2.10":
+        items[:] = [item for item in items if not item.get_closest_marker("torch_2_10")]
     if last := config.getoption("--start-after"):
         del items[: [item.nodeid for item in items].index(last) + 1]
     devices = torch.cuda.device_count()

@@ -4,8 +4,8 @@ import ctypes
 import functools
 import pkgutil
 import sys
-import weakref
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -32,7 +32,9 @@ class ClosedError(RuntimeError):
 
 
 class OverloadedError(RuntimeError):
-    """A batcher's queue is full. The request was not accepted, and may be tried again.
+    """A batcher's queue is full, so the request was not accepted, and may be tried again.
+
+    A stream or a session raises it too, when it passes its `max_buffer`.
 
     Example:
         async with aiotensor.Batcher(list, max_queue=64) as batcher:

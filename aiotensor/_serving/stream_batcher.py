@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import perf_counter
-from typing import Any, ClassVar, Generic
+from typing import Any, Generic
 
 import torch
 from typing_extensions import TypeVar
@@ -299,8 +299,6 @@ def _cost_limit(limit: float | None, name: str) -> float:
 
 class _RequestBlock(AsyncOnly, Generic[Given]):
     """Entering queues a request, and can be done once. The block does not keep what it gives."""
-
-    _KIND: ClassVar[str]  # the method that returns it
 
     def __init__(
         self, batcher: StreamBatcher[Any, Any], opener: Callable[[], tuple[Request, Given]]

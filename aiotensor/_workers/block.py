@@ -19,8 +19,10 @@ from aiotensor._completion.loops import running_on
 class AsyncOnly:
     """Turns a plain `with` into an error that says what to write."""
 
+    _KIND: ClassVar[str]  # what messages call it
+
     def __enter__(self) -> NoReturn:
-        raise TypeError(f"enter a {type(self).__name__} with `async with`, not `with`")
+        raise TypeError(f"enter a {self._KIND} with `async with`, not `with`")
 
     def __exit__(self, *exc_info: object) -> None:
         pass

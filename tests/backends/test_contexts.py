@@ -98,7 +98,7 @@ def give_a_green_default_stream_to_a_worker():
         asyncio.run(run_in_worker(full, 3))
 
 
-@pytest.mark.green_context
+@pytest.mark.torch_2_10
 @pytest.mark.parametrize(
     "scenario",
     [

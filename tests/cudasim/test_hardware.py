@@ -139,7 +139,7 @@ def test_waits_for_events_take_no_slot_while_no_work_is_behind_them():
     assert count == 5000
 
 
-@pytest.mark.green_context
+@pytest.mark.torch_2_10
 def test_a_green_contexts_stream_takes_an_event_of_the_primary_context():
     green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
     assert driver.cuEventSynchronize(record(new_event(PLAIN), green.Stream())) == 0

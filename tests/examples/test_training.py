@@ -68,3 +68,9 @@ def test_a_wrong_checkpoint_gets_a_plain_message(kind, tmp_path):
     makers.get(kind, lambda: torch.save({"weights": 1}, path))()
     with pytest.raises(SystemExit, match="is not a checkpoint of this job"):
         train.Checkpoints(path, {"model": torch.nn.Identity()}).load()
+
+
+def test_a_checkpoint_that_cannot_be_written_gets_a_plain_message(tmp_path):
+    (tmp_path / "run.pt.partial").mkdir()
+    with pytest.raises(SystemExit, match=r"run\.pt cannot be written"):
+        train.train(torch.device("cpu"), 1, tmp_path / "run.pt", save_every=1)

@@ -175,7 +175,7 @@ def test_a_singleton_that_holds_a_tensor_is_refused_by_name():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_module_that_keeps_its_tensors_in_cpp_is_refused_unchanged():
     scripted = torch.jit.script(nn.Linear(2, 2))
-    with pytest.raises(TypeError, match="ScriptModule"):
+    with pytest.raises(TypeError, match=r"Script(Module|Method)"):
         move(scripted, CUDA)
     assert scripted.weight.is_cpu
 
@@ -203,7 +203,7 @@ def test_a_sparse_gradient_comes_down_with_its_parameter():
     assert torch.equal(down.weight.grad.to_dense(), model.weight.grad.to_dense())
 
 
-@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="an older torch")
+@pytest.mark.torch_2_10
 def test_a_gradient_may_have_another_dtype_than_its_parameter():
     model = nn.Linear(2, 2, dtype=torch.bfloat16)
     model.bias.grad_dtype = torch.float32

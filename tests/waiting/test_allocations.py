@@ -447,6 +447,6 @@ def outlive_a_green_context():
     assert blocks_that_wait_for_an_event() == before
 
 
-@pytest.mark.green_context
+@pytest.mark.torch_2_10
 def test_an_upload_may_outlive_a_stream_that_torch_does_not_own(route, child):
     child(outlive_a_green_context)

@@ -2,12 +2,12 @@
 
 import io
 import os
+import weakref
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 
-from aiotensor._base.weak import WeakValues
 from aiotensor._trees.nest import attributes
 
 HEAVY = 1 << 20  # bytes
@@ -23,7 +23,7 @@ _FEW = 8  # members of a container
 _MAX_NODES = 256
 _MAX_BASES = 64
 
-Bases = WeakValues[int, object]  # by id, which a freed one's successor may have
+Bases = dict[int, weakref.ref[object]]  # by id, which a freed one's successor may have
 
 
 def weigh(item: object, bases: Bases) -> int:
@@ -70,7 +70,8 @@ def _held_by_tensor(tensor: Tensor, bases: Bases) -> int:
     if tensor.grad_fn is not None:
         return HEAVY
     own, storage = tensor.nbytes, tensor.untyped_storage()
-    return own if id(storage) in bases.data else _held(own, storage, storage.nbytes(), bases)
+    whole = storage.nbytes()
+    return whole if whole > own and _is_new(storage, bases) else own
 
 
 def _held_by_array(array: Any, bases: Bases) -> int:
@@ -80,16 +81,15 @@ def _held_by_array(array: Any, bases: Bases) -> int:
     if getattr(getattr(array, "dtype", None), "hasobject", False):
         return HEAVY
     base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    if base is None or id(base) in bases.data:
-        return int(array.nbytes)
-    return _held(int(array.nbytes), base, getattr(base, "nbytes", HEAVY), bases)
+    own, whole = int(array.nbytes), 0 if base is None else getattr(base, "nbytes", HEAVY)
+    return whole if whole > own and _is_new(base, bases) else own
 
 
-def _held(own: int, base: object, whole: int, bases: Bases) -> int:
-    """The first view of a base counts as the `whole` of it."""
-    if whole <= own:
-        return own
+def _is_new(base: object, bases: Bases) -> bool:
+    """From now on it is not."""
+    if (known := bases.get(id(base))) is not None and known() is base:
+        return False
     if len(bases) >= _MAX_BASES:
         bases.clear()
-    bases[id(base)] = base
-    return whole
+    bases[id(base)] = weakref.ref(base)
+    return True
