@@ -37,7 +37,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     the timeline say how many. A forked child does not record.
 
     `torch.profiler` names its copies of the spans `aiotensor.<kind>: <name>`. For other threads',
-    pass it `experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)`.
+    set `profile_all_threads=True` in its `experimental_config`.
 
     Args:
         path: The JSON file to write. An existing one is overwritten.

@@ -11,12 +11,19 @@ import torch
 import aiotensor
 from aiotensor.backends._stream_use import as_cuda_stream
 from tests.helpers import full
-from tests.workers.modes import BLOCKS, observe
+from tests.workers.modes import BLOCKS
+from tests.workers.modes import observe as observe_modes
 
 pytestmark = pytest.mark.anyio
 
 TASKS, ROUNDS = 12, 6
 MODES = [BLOCKS[name] for name in ("no_grad", "inference", "set_grad", "hooks", "offload")]
+
+
+def observe():
+    if torch.__version__ < "2.10":  # which goes on using a weight that it cast under `no_grad`
+        torch.clear_autocast_cache()
+    return observe_modes()
 
 
 def state():
