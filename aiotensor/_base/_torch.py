@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import profiler as _profiler
 
+from aiotensor._base._core import leak
 from aiotensor._base._torch_names import COLLECTIVES_MODULE, is_in_use, require, require_name
 
 LIBRARY = torch._C.__file__  # depends on the device's runtime, so its symbols are found through it
@@ -58,11 +59,27 @@ def up_to_date(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def storage_of(reference: "weakref.ref[torch.UntypedStorage]") -> torch.UntypedStorage | None:
-    """`reference()`. In torch 2.9, that alone gives an object that does not keep its memory."""
+class WeakStorage:
+    """`weakref.ref`, for a storage that another thread may free.
+
+    In torch 2.9, Python's own reference gives an object that does not keep its memory.
+    """
+
+    __slots__ = ("__del__", "_cdata")  # a built-in finalizer cannot lose a Ctrl-C
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._cdata = storage._weak_ref()
+        self.__del__ = functools.partial(torch.UntypedStorage._free_weak_ref, self._cdata)
+
+    def __call__(self) -> torch.UntypedStorage | None:
+        return torch.UntypedStorage._new_with_weak_ptr(self._cdata)
+
+
+def leak_storage(reference: "weakref.ref[torch.UntypedStorage]") -> None:
+    """Makes sure that a storage is never freed, unless another thread is freeing it already."""
     if (storage := reference()) is not None:
-        storage._fix_weakref()  # type: ignore[attr-defined]
-    return storage
+        storage._fix_weakref()  # type: ignore[attr-defined]  # see `WeakStorage`
+        leak(storage)
 
 
 def has_context(device_type: str, index: int) -> bool:

@@ -30,7 +30,7 @@ NAMES = {  # by the feature that needs them
     "aiotensor": [
         *_in("torch:", "_is_functional_tensor _from_functional_tensor _functionalize_sync"),
         *_in("torch:", "_neg_view _GLOBAL_DEVICE_CONTEXT UntypedStorage._cdata"),
-        "torch:UntypedStorage._fix_weakref",
+        *_in("torch:UntypedStorage.", "_fix_weakref _weak_ref _free_weak_ref _new_with_weak_ptr"),
         *_in("torch:Tensor.", "_base _cdata _version _make_subclass _indices _values"),
         *_in("torch:Tensor.", "_backward_hooks _post_accumulate_grad_hooks"),
         *_in("torch._C:", "Future DisableTorchFunction _DisableTorchDispatch _storage_Use_Count"),

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 
 from aiotensor._base._core import DONE, INHERITED, PENDING, Latch, finalizer_unless_done, leak
-from aiotensor._base._torch import storage_of
+from aiotensor._base._torch import leak_storage
 from aiotensor._base.errors import DeviceError
 from aiotensor._base.process import after_fork, inherited
 from aiotensor._base.shutdown import WaitsFor
@@ -205,7 +205,8 @@ def _release(latch: Latch, held: Iterable[object]) -> None:
 
 
 def _leak_tracked() -> None:
-    leak([storage_of(reference) for reference in _tracked.copy()])
+    for reference in _tracked.copy():
+        leak_storage(reference)
     _tracked.clear()
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from aiotensor._base._torch import current_stream, storage_of, version, version_owner
+from aiotensor._base._torch import WeakStorage, current_stream, version, version_owner
 from aiotensor._completion.completion import leak_after_fault
 from aiotensor.backends._stream_use import as_cuda_stream, on_stream, record_stream
 from aiotensor.backends._streams import StreamBackend
@@ -152,7 +152,7 @@ class OffloadedStorage:
         self._download: SideStreamCopy | None = None
         self._upload: SideStreamCopy | None = None
         # The original storage, or else that of the latest upload.
-        self._device_storage = weakref.ref(storage)
+        self._device_storage = WeakStorage(storage)
         self._device_start = 0  # the byte of the original storage at which that one begins
 
     def start_download(self) -> SideStreamCopy | None:
@@ -176,7 +176,7 @@ class OffloadedStorage:
 
     def on_device(self) -> torch.UntypedStorage | None:
         """Returns the device storage that has the bytes, or None if it was freed or shrunk."""
-        storage = storage_of(self._device_storage)
+        storage = self._device_storage()
         if storage is None or storage.nbytes() < self._stop - self._device_start:
             return None
         return storage
@@ -189,7 +189,7 @@ class OffloadedStorage:
             self._backend, destination, self._host, stream, after=self._download
         )
         storage = destination.untyped_storage()
-        self._device_storage = weakref.ref(storage)
+        self._device_storage = WeakStorage(storage)
         self._device_start = self._start
         return storage
 

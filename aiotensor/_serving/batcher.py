@@ -522,7 +522,7 @@ class Batcher(BatcherBase, Generic[T, R]):
             self._supervisor.raise_exit_request()
             raise outcome.take()
         for stream in streams:
-            adopt_results(Nest(outcome, passive=True).tensors, stream, READY.latch)
+            adopt_results(Nest(outcome, passive=True), stream, READY.latch)
         return outcome
 
     def _cancel(self, request: Request) -> None:

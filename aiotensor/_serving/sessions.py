@@ -154,7 +154,7 @@ class Session(Generic[R]):
         if type(outcome) is Failure:
             raise outcome.take()
         for stream in streams:
-            adopt_results(Nest(outcome, passive=True).tensors, stream, READY.latch)
+            adopt_results(Nest(outcome, passive=True), stream, READY.latch)
         return outcome  # type: ignore[no-any-return]
 
     def _require_room(self) -> None:

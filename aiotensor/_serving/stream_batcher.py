@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import perf_counter
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 
 import torch
 from typing_extensions import TypeVar
@@ -331,6 +331,9 @@ class _StreamBlock(_RequestBlock[AsyncIterator[R]]):
 
 class _SessionBlock(_RequestBlock[Session[R]]):
     _KIND = "session"
+
+    def submit(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("enter the session first: `async with batcher.session() as session:`")
 
     async def __aexit__(self, exc_type: type[BaseException] | None, *_: object) -> None:
         batcher, buffer = self._batcher, self._request.future

@@ -136,7 +136,7 @@ class Outputs(Generic[R]):
                 buffer.readers.remove(reader)
         output: R = buffer.outputs.popleft()
         for stream in self._streams:
-            adopt_results(Nest(output, passive=True).tensors, stream, READY.latch)
+            adopt_results(Nest(output, passive=True), stream, READY.latch)
         return output
 
     def _has_had_its_turn(self) -> bool:

@@ -173,8 +173,9 @@ class _LargeUpload(Job[Any]):
             finally:
                 self._copies_done = copying.fence([targets, tensors])
             if self._targets is None:
+                watcher = None if move.has_a_module else side  # as in `record_stream_in_nest`
                 for target in targets:
-                    hand_over(target, side, callers)
+                    hand_over(target, watcher, callers)
         # On the caller's streams, which a backward pass will then use.
         move.assemble(dict(zip(map(id, move.sources), targets, strict=True)))
         if not move.has_own_steps:
@@ -187,7 +188,7 @@ class _LargeUpload(Job[Any]):
         with on_side_streams(backend, devices, "upload") as copying:
             result = move.finish()
             self._copies_done = copying.fence([result, tensors])
-            record_stream_in_nest(result, callers)
+            record_stream_in_nest(Nest(result, passive=True), callers)
         return result
 
     def _copy(self, side: FencedStream, targets: list[torch.Tensor]) -> None:

@@ -76,6 +76,10 @@ class Move:
         self.sources = sources
         self._nest = nest
 
+    @property
+    def has_a_module(self) -> bool:
+        return self._nest.has_a_module
+
     def keep_structure(self) -> None:
         """Makes a later `assemble` see the nest's containers and objects as they are now."""
         nest = self._nest

@@ -86,6 +86,10 @@ class Nest:
                 _require_container(root)
 
     @property
+    def has_a_module(self) -> bool:
+        return any(issubclass(type(node), torch.nn.Module) for node in self.nodes.values())
+
+    @property
     def tensors(self) -> list[torch.Tensor]:
         if self.is_simple:
             return self.leaves.copy()

@@ -115,7 +115,8 @@ class UserCall(Job[T]):
             self.settle(None)
 
     def settle(self, result: T | None) -> Completion:
-        leaves = Nest(result, passive=True).leaves if self._fences_result else []
+        nest = Nest(result, passive=True) if self._fences_result else None
+        leaves = [] if nest is None else nest.leaves
         backend = backends.accelerator()
         if backend is None or not (leaves or self._inputs or self._stream):
             return backends.place_leaves(leaves)
@@ -129,9 +130,8 @@ class UserCall(Job[T]):
         for leaf in made:
             if type(leaf) is torch.Tensor and leaf.is_cuda and leaf.is_inference():
                 _mark_as_a_result(leaf)
-        if self._callers_stream is not None:
-            tensors = [leaf for leaf in made if isinstance(leaf, torch.Tensor)]
-            adopt_results(tensors, self._callers_stream, done.latch)
+        if self._callers_stream is not None and nest is not None:
+            adopt_results(nest, self._callers_stream, done.latch, leaving_out=inputs)
         return done
 
     def _fence(self, backend: StreamBackend, made: list[Any]) -> Completion:

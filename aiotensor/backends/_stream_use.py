@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,7 @@ def hand_over(result: torch.Tensor, side: FencedStream | None, stream: torch.Str
     torch records an event when it frees such a tensor, and aborts the process if the device has
     faulted. A user often drops a tensor between a fault and our noticing it. So we keep the
     tensor's storage until the tensor itself is dropped, and ask the device before we let it go.
+    The price is that `result.data = other` frees nothing until then.
     """
     record_stream(result, stream)
     if side is None or not (result.is_cuda and can_stage(result)):
@@ -114,29 +115,31 @@ def _free_later(stream: torch.Stream, storage: torch.UntypedStorage) -> None:
         fenced.keep_until_unblocked(storage)
 
 
-def _hand_over_result(result: torch.Tensor, stream: torch.Stream) -> None:
-    """A parameter is not watched: its module keeps it, and `swap_tensors` refuses a watched one."""
-    known = known_streams.copy().items() if type(result) is torch.Tensor else ()
-    side = next((fenced for (_, index, _), fenced in known if index == stream.device_index), None)
-    hand_over(result, side, stream)
+def record_stream_in_nest(
+    nest: Nest, stream: torch.Stream, leaving_out: Container[int] = ()
+) -> list[torch.Tensor]:
+    """`hand_over`, for the tensors on `stream`'s device, which it returns. `leaving_out` has ids.
+
+    A module's are not watched: it keeps them, and `swap_tensors` refuses a watched tensor.
+    """
+    known = () if nest.has_a_module else known_streams.copy().items()
+    side = next((fenced for key, fenced in known if key[1] == stream.device_index), None)
+    tensors = [t for t in nest.tensors if t.device == stream.device and id(t) not in leaving_out]
+    for tensor in tensors:
+        hand_over(tensor, side if type(tensor) is torch.Tensor else None, stream)
+    return tensors
 
 
-def record_stream_in_nest(x: object, stream: torch.Stream) -> None:
-    for tensor in Nest(x, passive=True).tensors:
-        if tensor.device == stream.device:
-            _hand_over_result(tensor, stream)
-
-
-def adopt_results(results: Iterable[torch.Tensor], stream: torch.Stream, written: Latch) -> None:
+def adopt_results(
+    results: Nest, stream: torch.Stream, written: Latch, leaving_out: Container[int] = ()
+) -> None:
     """Gives `stream` results that another has made, and that are complete once `written` is done.
 
     From then on, a wait for them does not cover the other stream.
     """
-    for tensor in results:
-        if tensor.device == stream.device:
-            _hand_over_result(tensor, stream)
-            for part in plain_parts(tensor):
-                note_waited(part, written)
+    for tensor in record_stream_in_nest(results, stream, leaving_out):
+        for part in plain_parts(tensor):
+            note_waited(part, written)
 
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

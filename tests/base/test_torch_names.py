@@ -125,3 +125,13 @@ def test_devices():
     selected = torch.cuda.current_device()
     _torch.select_device(0)
     assert selected == 1
+
+
+def test_a_weak_storage_gives_one_that_keeps_its_memory():
+    tensor = torch.ones(9)
+    reference = _torch.WeakStorage(tensor.untyped_storage())
+    storage = reference()
+    del tensor
+    assert torch.empty(0).set_(storage).tolist() == [1] * 9
+    del storage
+    assert reference() is None

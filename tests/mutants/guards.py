@@ -41,7 +41,7 @@ STREAMS = [
     Guard("Relays._place", Drop("wait"), "ready"),
     Guard("record_stream", Drop("record_stream"), "transfers"),
     Guard("record_stream", Drop("leak_after_fault"), FAULT),
-    Guard("_hand_over_result", Replace("next", "None"), FAULT),
+    Guard("record_stream_in_nest", Replace("next", "None"), FAULT),
 ]
 
 PORTABLE_WAITER = [

@@ -169,6 +169,13 @@ def test_a_freed_address_is_not_taken_for_a_buffer(make, monkeypatch):
     assert not guard.is_needed
 
 
+def test_tables_that_are_too_large_to_keep_alive_are_copied_once(monkeypatch):
+    monkeypatch.setattr("aiotensor._pipeline.guards.buffers._MAX_KEPT", 0)
+    table = torch.zeros(1 << 20)
+    items = list(pipeline(NUMBERS).map(lambda number: (number, table)))
+    assert all(given is table for _, given in items[1:])
+
+
 def test_a_buffer_whose_first_values_are_all_the_same():
     buffer = torch.zeros(())
     items = list(pipeline(NUMBERS).map(lambda number: buffer.fill_(number // (2 * RING))))

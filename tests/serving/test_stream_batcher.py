@@ -427,6 +427,7 @@ async def test_its_name_labels_counters_and_spans_and_a_hung_step_shows(spawn):
         (lambda: StreamBatcher(list).stream(1), "max_steps"),
         (lambda: StreamBatcher(list).stream(1, max_steps=0), "max_steps must be at least 1"),
         (lambda: aiter(StreamBatcher(list).stream(1, max_steps=1)), "enter the stream first"),
+        (lambda: StreamBatcher(list).session().submit(1), "enter the session first"),
     ],
 )
 async def test_a_wrong_argument_fails_at_once(call, message):

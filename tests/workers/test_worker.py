@@ -12,7 +12,7 @@ import anyio
 import pytest
 import torch
 
-from aiotensor import ClosedError, Worker, ready, run_in_worker, tolist
+from aiotensor import ClosedError, Worker, ready, run_in_worker, to_device, tolist
 from tests.helpers import PATIENCE, full, no_gc, soon, still_waiting, turns
 
 pytestmark = pytest.mark.anyio
@@ -386,3 +386,28 @@ async def test_a_call_from_another_loop_just_as_the_block_ends(monkeypatch):
             await soon(checked.is_set)
         left.set()
         assert type(late.exception(PATIENCE)) is ClosedError
+
+
+def cross_streams_after_a_wait_on_the_per_thread_stream():
+    async def main():
+        x = full(1)
+        await ready(torch.cuda.ExternalStream(2))
+        async with Worker(stream=torch.cuda.Stream()) as worker:
+            assert (await worker.run(x.clone)).tolist() == x.tolist()
+
+    anyio.run(main)
+
+
+def test_a_result_crosses_streams_after_a_wait_on_the_per_thread_stream(route, child):
+    child(cross_streams_after_a_wait_on_the_per_thread_stream)
+
+
+@pytest.mark.parametrize("how", ["worker", "upload"])
+async def test_a_moved_modules_buffers_can_be_swapped(how, route):
+    module = torch.nn.Module()
+    module.register_buffer("mean", torch.ones(4))
+    async with Worker(stream=torch.cuda.Stream()) as worker:
+        moving = worker.run(module.cuda) if how == "worker" else to_device(module, "cuda")
+        moved = await moving
+    assert weakref.getweakrefs(moved.mean) == []  # which is what `swap_tensors` requires
+    assert moved.mean.tolist() == [1] * 4

@@ -42,10 +42,11 @@ _LARGE_TABLE = 1024  # entries
 
 @dataclass
 class _Original:
-    part: Any
+    shape: object
     thread: int
     state: object  # see `_state_of`
     fingerprint: int | None  # if several threads call the stage's function
+    is_freed: Callable[[], bool]  # which keeps the part alive, or else watches its memory
 
 
 class BufferGuard:
@@ -60,7 +61,6 @@ class BufferGuard:
         self._results = itertools.count(1)
         self._originals: dict[Hashable, _Original] = {}  # by address
         self._kept = 0  # bytes
-        self._watched: dict[Hashable, Callable[[], bool]] = {}  # whether each has been freed
         self._is_on_trial = True
         self._reuses = False
 
@@ -106,7 +106,7 @@ class BufferGuard:
 
     def leaves_alone(self, part: Any, size: int, *, is_new_view: bool = False) -> bool:
         """Whether a shared part, of a result with `size` parts, is known to be no buffer."""
-        if (original := self._originals.get(parts.address_of(part))) is not None:
+        if (original := self._original_at(parts.address_of(part))) is not None:
             return original.state is not None and original.state == _state_of(part)
         if is_new_view or not self._is_on_trial:
             return False
@@ -115,24 +115,32 @@ class BufferGuard:
         among = 1 if type(part) is dict and is_plain_data(part) else RING + size
         return parts.is_stored(part, self._producer, among=among)
 
+    def _original_at(self, address: Hashable) -> _Original | None:
+        original = self._originals.get(address)
+        return None if original is None or original.is_freed() else original
+
     def _note(self, part: Any) -> None:
         if not self._is_on_trial:
             return
         is_array, address = parts.is_array(part), parts.address_of(part)
-        if is_array and self._kept >= _MAX_KEPT and address not in self._originals:
-            if address in self._watched and not self._watched[address]():
-                self._convict()
-            self._watched[address] = parts.watch(part)
-            return
-        fingerprint = parts.fingerprint(part) if is_array and self._calls_overlap else None
-        new = _Original(part, threading.get_ident(), _state_of(part), fingerprint)
+        is_kept = not is_array or self._kept < _MAX_KEPT
+        new = _Original(
+            getattr(part, "shape", None),
+            threading.get_ident(),
+            _state_of(part),
+            parts.fingerprint(part) if is_array and self._calls_overlap else None,
+            partial(_is_never_freed, part) if is_kept else parts.watch(part),
+        )
         old = self._originals.setdefault(address, new)
-        if old is new:
+        if old is new or old.is_freed():
+            if not is_kept:  # its address may pass to a new array unnoticed, which is no mix-up
+                new.fingerprint = None
+            self._originals[address] = new
             self._kept += getattr(part, "nbytes", 0) if is_array else 0
             return
         self._convict()
-        is_same_view = getattr(old.part, "shape", None) == getattr(part, "shape", None)
-        if old.thread != new.thread and is_same_view and old.fingerprint != new.fingerprint:
+        is_refilled = old.shape == new.shape and old.fingerprint not in (None, new.fingerprint)
+        if old.thread != new.thread and is_refilled:
             raise RuntimeError(
                 "several threads refill one buffer, and so mix up their items: return a new array "
                 "each time, or pass concurrency=1 or processes=True"
@@ -194,6 +202,10 @@ class GuardedAsyncItems:
         item = get(number, default)
         self._recent_inputs.extend(parts.memory_in(item))
         return item
+
+
+def _is_never_freed(kept_alive: object) -> bool:
+    return False
 
 
 def _state_of(part: Any) -> object:

@@ -16,6 +16,7 @@ from aiotensor._pipeline.running.stage_worker import StageWorker
 from aiotensor._pipeline.running.stats import PipelineStats, StageStats
 from aiotensor._reporting.registry import GroupCounter, register_group
 from aiotensor._reporting.series import Metric
+from aiotensor._trees.nest import Nest
 from aiotensor._waiting.torch_state import TorchState
 from aiotensor._workers.block import Block
 from aiotensor._workers.private_loop import PrivateLoop
@@ -180,7 +181,7 @@ class Items(Block, Generic[T_co]):
         # The stages made the item safe for the stream that was current at entry, and no other.
         for stream in backends.current_streams():
             if stream not in self._streams:
-                record_stream_in_nest(item, stream)
+                record_stream_in_nest(Nest(item, passive=True), stream)
 
     def _stage_counters(self) -> list[GroupCounter]:
         counters, named = [], [*self._line.named_workers(), ("consumer", [self._consumer])]
