@@ -148,7 +148,8 @@ class Roster:
 
     def parked_on_closed_loops(self) -> list[Member]:
         closed = {waker for waker in {b.waker for b in self._parked} if waker.is_closed()}
-        return [member for buffer, member in self._parked.items() if buffer.waker in closed]
+        parked = self._parked.items() if closed else ()
+        return [member for buffer, member in parked if buffer.waker in closed]
 
     def park_idle(self) -> None:
         idle = [m for m in self.active if m.session and not (m.wants_a_step() or m.has_ended())]
