@@ -1,7 +1,6 @@
 import contextlib
 import itertools
 import sys
-import weakref
 
 import anyio
 import pytest
@@ -10,6 +9,7 @@ import torch._dynamo  # the first checkpoint would import it, and leave its own 
 from torch.utils.checkpoint import checkpoint
 
 from aiotensor import isolated, offload, run_in_worker
+from aiotensor._base._torch import WeakStorage
 from aiotensor.backends._stream_use import as_cuda_stream
 from tests.cudasim import stat
 from tests.helpers import eventually, full, no_gc, other_work, side_stream, spare_stream
@@ -52,7 +52,7 @@ def test_a_block_is_given_back_when_its_download_ends(hold):
     gate = hold()
     with offload():
         x = Layer.apply(full(0, SIZE).requires_grad_(), 1, print)
-        y, storage = Layer.apply(x, 2, print), weakref.ref(x.untyped_storage())
+        y, storage = Layer.apply(x, 2, print), WeakStorage(x.untyped_storage())
     del x
     assert storage() is not None
     gate.open()
@@ -95,7 +95,7 @@ def test_views_survive_and_share_one_copy(route):
     with offload(min_bytes=1024) as saved:
         extras = [*views(host.cuda()), large.cuda()[SIZE + 1 : 2 * SIZE]]
         y = Layer.apply(full(0, SIZE).requires_grad_(), 1, seen, *extras)
-    storages = [weakref.ref(extra.untyped_storage()) for extra in extras]
+    storages = [WeakStorage(extra.untyped_storage()) for extra in extras]
     del extras
     eventually(lambda: not any(storage() for storage in storages))
     backward(y)
@@ -128,7 +128,7 @@ def test_a_change_in_place_raises_and_a_later_save_has_the_new_value(min_bytes, 
         early = Layer.apply(x, 1, print, extra)
         extra[:].fill_(2)
         late = Layer.apply(x, 1, lambda _, t: reads.append(t.clone()), extra)
-    storage = weakref.ref(extra.untyped_storage())
+    storage = WeakStorage(extra.untyped_storage())
     del extra
     eventually(lambda: min_bytes or storage() is None)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -273,7 +273,7 @@ def test_saving_a_slice_does_not_look_at_the_earlier_ones(route):
 
 def gone(*tensors):
     """For `eventually`: whether their blocks have been freed."""
-    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    storages = [WeakStorage(tensor.untyped_storage()) for tensor in tensors]
     return lambda: not any(storage() for storage in storages)
 
 

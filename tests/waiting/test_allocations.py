@@ -1,6 +1,7 @@
 """A wait covers the stream for which torch allocated the tensor, and no stranger's."""
 
 import asyncio
+import collections
 import contextlib
 
 import anyio
@@ -334,19 +335,19 @@ def test_an_allocating_stream_that_is_capturing_is_left_alone(route):
 
 
 def reuse_an_address_on_another_stream():
-    addresses = set()
-    for stream in [torch.cuda.Stream() for _ in range(6)]:
+    addresses = collections.Counter()
+    for stream in [torch.cuda.Stream() for _ in range(30)]:  # the driver picks each address
         with torch.cuda.stream(stream):
             tensor, gate = full(0), Gate()
         pending = fence(tensor)
         assert not pending.done()
         gate.open()
         pending.wait(PATIENCE)
-        addresses.add(tensor.data_ptr())
+        addresses[tensor.data_ptr()] += 1
         del tensor, pending
         torch.cuda.empty_cache()
         torch.cuda.reset_accumulated_memory_stats()
-    assert len(addresses) < 6
+    assert max(addresses.values()) > 1
 
 
 def test_memory_that_another_stream_has_since_been_given(route, child):
