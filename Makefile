@@ -19,7 +19,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 TEST = simulator=$(SIMULATOR); \
-	$$simulator $(BIN)/python -m pytest -n $(JOBS) $${simulator:+--require-cuda} $(ALL) $(ARGS)
+	$$simulator $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $${simulator:+--require-cuda} $(ALL) $(ARGS)
 test: $(VENV)/.installed-dev
 	$(TEST)
 

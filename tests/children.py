@@ -3,6 +3,7 @@
 Each is forked from a server that has imported torch and nothing of ours, which saves two seconds.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -51,7 +52,8 @@ class ForkServer:
 def _serve(out, err):
     """Returns a request in each child, and None in the server when it is done."""
     for name in ("torch", "pytest", "anyio", "trio", "uvloop", "hypothesis"):
-        importlib.import_module(name)
+        with contextlib.suppress(ModuleNotFoundError):  # which must lose only its own tests
+            importlib.import_module(name)
     gc.freeze()  # or each child's exit would walk and free all that
     for line in sys.stdin:
         if pid := os.fork():

@@ -181,3 +181,12 @@ def test_the_counters_see_blocking_copies_and_pinning():
 def test_any_other_kernel_fails_loudly():
     with pytest.raises(RuntimeError, match="not supported"):
         torch.ones(4, device="cuda") + 1
+
+
+def find_no_device():
+    assert not torch.cuda.is_available()
+
+
+def test_the_environment_can_hide_every_device(child, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    child(find_no_device)

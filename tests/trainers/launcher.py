@@ -23,6 +23,7 @@ DEADLINE = 50  # seconds, for each rank
 def run_job(name, world_size, options):
     """Calls `name(folder, **options)` of the `jobs` package. Returns each rank's result."""
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(CUDA_VISIBLE_DEVICES="")  # the frameworks would take any device they find
     module, function = name.split(".")
     job = getattr(importlib.import_module(f"tests.trainers.jobs.{module}"), function)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of torch
