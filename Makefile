@@ -18,12 +18,14 @@ SIMULATOR = $(shell $(BIN)/python -c '$(CAN_SIMULATE)' && echo tests/cudasim/run
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# The examples download models and start many processes. A later -m in ARGS replaces this one.
+SELECTION := -m 'not example'
 TEST = simulator=$(SIMULATOR); \
-	$$simulator $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $${simulator:+--require-cuda} $(ALL) $(ARGS)
+	$$simulator $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $${simulator:+--require-cuda} $(SELECTION) $(ARGS)
 test: $(VENV)/.installed-dev
 	$(TEST)
 
-test-all: ALL := --all
+test-all: SELECTION := --all
 test-all: test
 
 BENCHMARKS ?= waiting defaults pending transfers pipelines loading training composing serving batching streams tokens embeddings tracing offloading
