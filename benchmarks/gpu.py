@@ -169,6 +169,8 @@ def main() -> int:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("torch sees no CUDA device")
+    # Tests expect their child processes to be silent.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:Failed to initialize NumPy")
     deadline = time.monotonic() + BUDGET
     steps = [step for step in STEPS if not options.only or step.name in options.only]
 

@@ -194,3 +194,16 @@ class Model:
 
     def _end(self, items):
         return items if items[0] is self.BLOCKER else self._compute(items)
+
+
+# These import transformers late, so that a machine without it loses only the tests that need it.
+def batch_encoding(*args, **kwargs):
+    from transformers import BatchEncoding
+
+    return BatchEncoding(*args, **kwargs)
+
+
+def model_output(*args):
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(*args)

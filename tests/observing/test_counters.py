@@ -4,11 +4,7 @@ import os
 import threading
 
 import anyio
-import prometheus_client
 import pytest
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from prometheus_client.parser import text_string_to_metric_families
 
 from aiotensor import Batcher, BatcherStats, counters, pipeline, ready
 from tests.cudasim.gate import Gate
@@ -166,6 +162,9 @@ def test_pipelines_that_overlap_share_their_counters():
 
 
 def test_prometheus(caplog):
+    import prometheus_client
+    from prometheus_client.parser import text_string_to_metric_families
+
     def scrape():
         text = prometheus_client.generate_latest(registry).decode()
         return {f.name: f.samples[0].value for f in text_string_to_metric_families(text)}
@@ -181,6 +180,9 @@ def test_prometheus(caplog):
 
 
 def test_opentelemetry():
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
     def collect():
         [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
         return [p.value for m in scope.metrics if m.name == "test.a" for p in m.data.data_points]

@@ -1,6 +1,7 @@
 """Each case runs in a process of its own, away from pytest's warning filters."""
 
 import asyncio
+import importlib
 import subprocess
 import sys
 import threading
@@ -112,6 +113,7 @@ def test_a_wrong_action_fails_at_once():
 
 @pytest.mark.cuda
 def test_the_fixture(tmp_path):
+    importlib.import_module("pytest_asyncio")  # so that its absence is named
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["aiotensor.pytest_plugin"]')
     (tmp_path / "test_user.py").write_text(
         "import pytest, torch\n"

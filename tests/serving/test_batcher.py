@@ -15,10 +15,9 @@ import numpy as np
 import pytest
 import torch
 import uvloop
-from transformers.modeling_outputs import BaseModelOutput
 
 from aiotensor import Batcher, BatchError, ClosedError, OverloadedError
-from tests.helpers import PATIENCE, Model, no_gc, soon, turns
+from tests.helpers import PATIENCE, Model, model_output, no_gc, soon, turns
 
 pytestmark = pytest.mark.anyio
 
@@ -225,7 +224,7 @@ FORMS = {
     "list": (list, lambda row: row),
     "list of dicts": (lambda t: [{"x": row} for row in t], lambda row: row["x"]),
     "tuple": (lambda t: Pair(t, ["name"] * len(t)), lambda row: row.x),
-    "mapping": (lambda t: BaseModelOutput(t, (t, t)), lambda row: row["hidden_states"][1]),
+    "mapping": (lambda t: model_output(t, (t, t)), lambda row: row["hidden_states"][1]),
 }
 
 

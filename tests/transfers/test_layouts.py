@@ -5,8 +5,6 @@ import threading
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from aiotensor import download, item, to_device, to_host, tolist
 from aiotensor._transfers import buffers
@@ -15,15 +13,18 @@ from tests.helpers import PATIENCE, pin_buffer
 
 pytestmark = pytest.mark.anyio
 
-STRIDES = st.sampled_from([0, 1, 2, 3, 7, 20_000, 20_001, 60_000, 170_000])
-DIMS = st.lists(st.tuples(st.integers(1, 9), STRIDES), min_size=1, max_size=4)
+STRIDES = [0, 1, 2, 3, 7, 20_000, 20_001, 60_000, 170_000]
 
 
 def test_any_view_is_downloaded_right(route):
+    from hypothesis import given, settings
+    from hypothesis import strategies as st
+
     host = torch.arange(6_000_000, dtype=torch.int32)
     device = host.cuda()
+    dim = st.tuples(st.integers(1, 9), st.sampled_from(STRIDES))
 
-    @given(DIMS, st.integers(0, 5))
+    @given(st.lists(dim, min_size=1, max_size=4), st.integers(0, 5))
     @settings(max_examples=150)
     def check(dims, offset):
         shape, strides = zip(*dims, strict=True)

@@ -12,13 +12,11 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _pytree
-from transformers import BatchEncoding
-from transformers.modeling_outputs import BaseModelOutput
 
 from aiotensor import fence, ready, to_device, to_host
 from aiotensor._trees.nest import Nest
 from aiotensor._trees.rebuild import rebuild
-from tests.helpers import full, still_waiting
+from tests.helpers import batch_encoding, full, model_output, still_waiting
 
 
 class Pair(NamedTuple):
@@ -72,8 +70,8 @@ KINDS = {
     "partial": (lambda t: functools.partial(lambda a: a, t), lambda x: x()),
     "pytree": (Registered, lambda x: x.get()),
     "module": (module_with, lambda x: x[0].state),
-    "BatchEncoding": (lambda t: BatchEncoding({"ids": t}), lambda x: x.ids),
-    "ModelOutput": (lambda t: BaseModelOutput(t), lambda x: x.last_hidden_state),
+    "BatchEncoding": (lambda t: batch_encoding({"ids": t}), lambda x: x.ids),
+    "ModelOutput": (model_output, lambda x: x.last_hidden_state),
 }
 
 
@@ -91,7 +89,7 @@ def test_each_kind_is_searched_and_copied(wrap, unwrap):
 
 @pytest.mark.anyio
 async def test_a_mixed_nest_goes_there_and_back(hold, spawn):
-    encoding = BatchEncoding({"ids": torch.arange(3)}, n_sequences=2)
+    encoding = batch_encoding({"ids": torch.arange(3)}, n_sequences=2)
     nest = collections.defaultdict(list, a=[Pair(Frozen(encoding)), torch.ones(2)], b="text")
     moved = await to_device(nest, "cuda")
     assert [t.is_cuda for t in Nest(moved).tensors] == [True, True]
@@ -102,7 +100,7 @@ async def test_a_mixed_nest_goes_there_and_back(hold, spawn):
     gate.open()
     back = await to_host(await waiter)
     pair, ones = back["a"]
-    assert (type(pair), type(pair.first), type(pair.first.value)) == (Pair, Frozen, BatchEncoding)
+    assert (type(pair), type(pair.first), type(pair.first.value)) == (Pair, Frozen, type(encoding))
     assert pair.first.value.n_sequences == 2
     assert (pair.first.value.ids.tolist(), ones.tolist()) == ([0, 1, 2], [1, 1])
     assert (back["b"], back["missing"], pair.second) == ("text", [], "plain")

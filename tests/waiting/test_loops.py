@@ -12,7 +12,6 @@ from types import ModuleType, SimpleNamespace
 import anyio
 import pytest
 import torch
-import trio
 import uvloop
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -210,6 +209,8 @@ def test_a_burst_takes_one_threadsafe_call(reason, monkeypatch):
 
 
 def test_trio_clean_up_can_wait_while_the_run_is_ending(wake):
+    import trio
+
     future, finished = torch.futures.Future(), []
 
     async def system_task():
@@ -290,6 +291,8 @@ async def test_a_burst_of_calls_from_a_thread_is_made_in_order_over_several_turn
 
 
 def test_trio_takes_posted_calls_while_the_run_is_ending(wake):
+    import trio
+
     finished = []
 
     async def system_task():
