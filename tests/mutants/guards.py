@@ -32,7 +32,7 @@ STREAMS = [
     Guard("was_waited_for", Force("_version", True), "allocations"),
     Guard("fence_cuda_tensor", Force("foreign_context", False), "contexts"),
     Guard("StreamBackend.place", DropItem("leaves"), "ready"),
-    Guard("StreamBackend.place", DropItem("also_held"), "transfers"),
+    Guard("StreamBackend.place", DropItem("also_held"), "worker"),
     Guard("StreamBackend._fence_each", Replace("_relay_stream", "None"), "contexts"),
     Guard("StreamBackend.require_shareable_streams", Force("foreign_context", False), "contexts"),
     Guard("StreamBackend.require_shared_events", Force("takes_primary_events", False), "contexts"),

@@ -188,7 +188,8 @@ async def test_an_item_that_is_there_already_is_safe_on_another_stream(hold, spa
     @isolated
     async def read():
         with torch.cuda.stream(torch.cuda.Stream()):
-            return await tolist(await anext(items))
+            # A plain operation, since `tolist` would itself wait for the stream that made the item.
+            return await tolist((await anext(items)).clone())
 
     x = await ready(full(0))
     gate = hold()

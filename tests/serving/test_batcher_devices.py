@@ -143,12 +143,13 @@ async def test_a_caller_on_another_stream(hold, spawn):
     assert await tolist(await ready(read, stream=side)) == [7]
 
 
-async def test_an_async_function_may_reuse_a_pinned_buffer(hold, spawn):
+@pytest.mark.parametrize("in_flight", [None, 2])
+async def test_an_async_function_may_reuse_a_pinned_buffer(in_flight, hold, spawn):
     async def model(items):
         return buffer.copy_(full(items[0], 1), non_blocking=True)
 
     buffer, gate = torch.zeros(1).pin_memory(), hold()
-    async with Batcher(model, max_size=1) as batcher:
+    async with Batcher(model, max_size=1, in_flight=in_flight) as batcher:
         tasks = [spawn(batcher.submit(number)) for number in range(8)]
         assert await still_waiting(*tasks)
         gate.open()
