@@ -64,9 +64,10 @@ async def test_a_refused_download_leaves_no_copy_in_the_graph(size, route, monke
     assert copies == []
 
 
-async def test_an_upload_is_refused(route):
+@pytest.mark.parametrize("size", [4, 1 << 22], ids=["small", "large"])
+async def test_an_upload_is_refused_at_the_call(size, route):
     with capture(torch.cuda.Stream()), pytest.raises(RuntimeError, match="inside a graph capture"):
-        await aiotensor.to_device(torch.ones(4), "cuda")
+        aiotensor.to_device(torch.ones(size), "cuda")
 
 
 def use_another_stream():
