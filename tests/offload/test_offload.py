@@ -48,15 +48,21 @@ def test_values_are_right_however_far_the_host_runs_ahead(held, hold):
     assert 21 <= stats.uploads <= 23 and stats.late_uploads <= 1
 
 
+def gone(*tensors):
+    """For `eventually`: whether their blocks have been freed."""
+    storages = [WeakStorage(tensor.untyped_storage()) for tensor in tensors]
+    return lambda: all(storage() is None for storage in storages)
+
+
 def test_a_block_is_given_back_when_its_download_ends(hold):
     gate = hold()
     with offload():
         x = Layer.apply(full(0, SIZE).requires_grad_(), 1, print)
-        y, storage = Layer.apply(x, 2, print), WeakStorage(x.untyped_storage())
+        y, freed = Layer.apply(x, 2, print), gone(x)
     del x
-    assert storage() is not None
+    assert not freed()
     gate.open()
-    eventually(lambda: storage() is None)
+    eventually(freed)
     assert y.grad_fn.saved_tensors[0].cpu()[0] == 1
 
 
@@ -95,9 +101,9 @@ def test_views_survive_and_share_one_copy(route):
     with offload(min_bytes=1024) as saved:
         extras = [*views(host.cuda()), large.cuda()[SIZE + 1 : 2 * SIZE]]
         y = Layer.apply(full(0, SIZE).requires_grad_(), 1, seen, *extras)
-    storages = [WeakStorage(extra.untyped_storage()) for extra in extras]
+    freed = gone(*extras)
     del extras
-    eventually(lambda: not any(storage() for storage in storages))
+    eventually(freed)
     backward(y)
     for (stride, dtype, value), expected in zip(
         got, [*views(host), large[SIZE + 1 : 2 * SIZE]], strict=True
@@ -128,9 +134,9 @@ def test_a_change_in_place_raises_and_a_later_save_has_the_new_value(min_bytes, 
         early = Layer.apply(x, 1, print, extra)
         extra[:].fill_(2)
         late = Layer.apply(x, 1, lambda _, t: reads.append(t.clone()), extra)
-    storage = WeakStorage(extra.untyped_storage())
+    freed = gone(extra)
     del extra
-    eventually(lambda: min_bytes or storage() is None)
+    eventually(lambda: min_bytes or freed())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         backward(early)
     backward(late)
@@ -269,12 +275,6 @@ def test_saving_a_slice_does_not_look_at_the_earlier_ones(route):
     with offload(min_bytes=1024):
         counts = list(map(calls_to_save, full(0, 200 * 256).view(200, 256)))
     assert min(counts[-20:]) < 1.2 * min(counts[10:30])
-
-
-def gone(*tensors):
-    """For `eventually`: whether their blocks have been freed."""
-    storages = [WeakStorage(tensor.untyped_storage()) for tensor in tensors]
-    return lambda: not any(storage() for storage in storages)
 
 
 def test_a_tensor_that_its_op_fills_after_saving_it(route):

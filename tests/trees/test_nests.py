@@ -89,7 +89,9 @@ def test_each_kind_is_searched_and_copied(wrap, unwrap):
 
 @pytest.mark.anyio
 async def test_a_mixed_nest_goes_there_and_back(hold, spawn):
-    encoding = batch_encoding({"ids": torch.arange(3)}, n_sequences=2)
+    from transformers import BatchEncoding
+
+    encoding = BatchEncoding({"ids": torch.arange(3)}, n_sequences=2)
     nest = collections.defaultdict(list, a=[Pair(Frozen(encoding)), torch.ones(2)], b="text")
     moved = await to_device(nest, "cuda")
     assert [t.is_cuda for t in Nest(moved).tensors] == [True, True]
@@ -100,7 +102,7 @@ async def test_a_mixed_nest_goes_there_and_back(hold, spawn):
     gate.open()
     back = await to_host(await waiter)
     pair, ones = back["a"]
-    assert (type(pair), type(pair.first), type(pair.first.value)) == (Pair, Frozen, type(encoding))
+    assert (type(pair), type(pair.first), type(pair.first.value)) == (Pair, Frozen, BatchEncoding)
     assert pair.first.value.n_sequences == 2
     assert (pair.first.value.ids.tolist(), ones.tolist()) == ([0, 1, 2], [1, 1])
     assert (back["b"], back["missing"], pair.second) == ("text", [], "plain")
