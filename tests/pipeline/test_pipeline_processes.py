@@ -36,10 +36,10 @@ async def until_the_error(p, kind):
 
 
 def children():
-    tasks = Path("/proc/self/task").iterdir()
-    return {
-        pid for task in tasks if task.exists() for pid in (task / "children").read_text().split()
-    }
+    """Zombies too. Linux's per-thread lists can miss the child of a thread that is ending."""
+    import psutil  # late, so that a machine without it loses only the tests that need it
+
+    return set(psutil.Process().children())
 
 
 def shared_bytes():
