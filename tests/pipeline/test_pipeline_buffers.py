@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from aiotensor import pipeline, tolist
 from aiotensor._pipeline.guards import parts
@@ -133,6 +133,52 @@ def test_a_ring_of_buffers():
     assert list(map(int, items)) == NUMBERS
 
 
+ROWS = 2 * RING  # of a block, so the first rows have not come again when the trial ends
+ROWS_OF = {
+    "NumPy's rows": (np.zeros, iter),
+    "torch's rows, which a tuple stores": (torch.zeros, iter),
+    "slices": (torch.zeros, lambda block: (block[n : n + 1] for n in range(ROWS))),
+    "rows as tensors": (np.zeros, lambda block: map(torch.from_numpy, block)),
+    "rows as arrays": (torch.zeros, lambda block: iter(block.numpy())),
+    "stored rows": (np.zeros, lambda block: iter(list(block))),
+}
+
+
+def refilled_rows(make, rows_of, blocks=1):
+    ring = [make((ROWS, 1)) for _ in range(blocks)]
+    for first, block in zip(range(0, 4 * ROWS, ROWS), itertools.cycle(ring)):
+        for number in range(ROWS):
+            block[number] = first + number
+        yield from rows_of(block)
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+@pytest.mark.parametrize("kept", [0, 1 << 20])
+@pytest.mark.parametrize(("make", "rows_of"), ROWS_OF.values(), ids=ROWS_OF)
+def test_the_rows_of_a_refilled_block(make, rows_of, kept, blocks, monkeypatch):
+    monkeypatch.setattr("aiotensor._pipeline.guards.buffers._MAX_KEPT", kept)
+    rows = list(pipeline(lambda: refilled_rows(make, rows_of, blocks)))
+    assert [row.item() for row in rows] == list(range(4 * ROWS))
+
+
+@pytest.mark.parametrize("stage", ["async source", "pipe", "shard", "shard in a process"])
+def test_every_iterator_may_refill_a_block(stage):
+    def read(_=None):
+        return ({"x": row} for row in refilled_rows(np.zeros, iter))
+
+    async def read_async(_=None):
+        for row in read():
+            yield row
+
+    pipelines = {
+        "async source": pipeline(read_async),
+        "pipe": pipeline([0]).pipe(read_async),
+        "shard": pipeline([0]).interleave(read),
+        "shard in a process": pipeline([0]).interleave(read, processes=True),
+    }
+    assert [row["x"].item() for row in list(pipelines[stage])] == list(range(4 * ROWS))
+
+
 @pytest.mark.parametrize(
     ("make", "view"),
     [
@@ -247,15 +293,41 @@ def test_new_arrays_are_not_copied(through, copies):
 @every_stage
 def test_an_innocent_stage_leaves_the_guard_and_its_first_results_go(through, copies):
     def row(number):
-        view = table[number]
+        view = tensors[number][0]
         views.append(weakref.ref(view))
         return view
 
-    table, views = torch.arange(COUNT), []
+    tensors, views = [torch.full((2,), number) for number in NUMBERS], []
     with no_gc(), through(row) as items:
         assert list(map(int, itertools.islice(items, COUNT - 1))) == NUMBERS[:-1]
         assert not any(view() is not None for view in views[:RING])
     assert 0 < len(copies) <= RING + 6
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        pipeline,
+        lambda table: pipeline(table).shuffle(seed=0),
+        lambda table: pipeline(NUMBERS).map(table.__getitem__),
+        lambda table: pipeline([0]).interleave(lambda _: table),
+    ],
+    ids=["source", "shuffled", "map", "shard"],
+)
+def test_a_table_that_is_read_by_index_leaves_the_guard(read, copies):
+    assert sorted(int(x) for [x] in read(TensorDataset(torch.arange(COUNT)))) == NUMBERS
+    assert len(copies) == RING + 1
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+def test_two_views_of_a_new_array_are_not_taken_for_a_block(wrap, copies):
+    def source():
+        for number in NUMBERS:
+            tokens = np.full(4, number)
+            yield wrap(tokens[:2]), wrap(tokens[2:])
+
+    assert [int(x[0] + y[0]) for x, y in pipeline(source)] == [2 * n for n in NUMBERS]
+    assert len(copies) == 2 * (RING + 1)
 
 
 @pytest.mark.parametrize("name", sorted(set(STAGES) - {"loader"}))

@@ -8,10 +8,15 @@ it. Nothing tells a buffer from any other array until it comes again, which is t
 2. The originals are kept alive meanwhile, so a new array cannot be given an old address. Past a
    limit of memory they are only watched, and an address is forgotten when its memory is freed.
 3. If an address repeats, the copying goes on for the whole run. If none does, it ends.
+
+An iterator may also give a block of memory row by row, and then refill it. No address would repeat
+in time, so there a second result from one block counts as a repeat. What is read by index is spared
+that, or every row of a dataset in memory would be copied.
 """
 
 import contextlib
 import itertools
+import operator
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container, Hashable, Iterator
@@ -52,8 +57,15 @@ class _Original:
 class BufferGuard:
     """One stage's guard, for one run. The stage's threads share it."""
 
-    def __init__(self, producer: object, concurrency: int = 1, *, threaded: bool = False) -> None:
-        """`producer` is the stage's function or iterator."""
+    def __init__(
+        self,
+        producer: object,
+        concurrency: int = 1,
+        *,
+        threaded: bool = False,
+        by_block: bool = False,
+    ) -> None:
+        """`producer` is the stage's function or iterator. `by_block` is for one thread only."""
         self.is_needed = True
         self._producer = producer
         self._concurrency = concurrency
@@ -61,6 +73,8 @@ class BufferGuard:
         self._results = itertools.count(1)
         self._originals: dict[Hashable, _Original] = {}  # by address
         self._kept = 0  # bytes
+        self._by_block = by_block
+        self._blocks: dict[Hashable, _Original] = {}  # by `parts.next_blocks`
         self._is_on_trial = True
         self._reuses = False
 
@@ -101,15 +115,19 @@ class BufferGuard:
             box[0] = await copying.member(list(box), 0, in_shared=False, depth=0)
             for part in copying.originals:
                 self._note(part)
+            if self._by_block and self._is_on_trial:
+                self._note_blocks(list(filter(parts.is_array, copying.originals)))
         self._count_result()
         return box.pop()
 
     def leaves_alone(self, part: Any, size: int, *, is_new_view: bool = False) -> bool:
         """Whether a shared part, of a result with `size` parts, is known to be no buffer."""
-        if (original := self._original_at(parts.address_of(part))) is not None:
+        if self._originals and (original := self._original_at(parts.address_of(part))):
             return original.state is not None and original.state == _state_of(part)
         if is_new_view or not self._is_on_trial:
             return False
+        if self._by_block and parts.is_piece_of_a_block(part):
+            return False  # though it may be stored: iterating a tensor makes a tuple of its rows
         # A short list may be a ring of buffers, unless it has only dicts of plain values.
         # A longer one may hold the buffers of one result.
         among = 1 if type(part) is dict and is_plain_data(part) else RING + size
@@ -146,6 +164,15 @@ class BufferGuard:
                 "each time, or pass concurrency=1 or processes=True"
             )
 
+    def _note_blocks(self, arrays: list[Any]) -> None:
+        """Takes the arrays of one result, which may well be views of one new block."""
+        earlier = (self._blocks.get(parts.memory_of(array)) for array in arrays)
+        if any(original and not original.is_freed() for original in earlier):
+            self._convict()
+        for array in arrays:
+            original = self._originals[parts.address_of(array)]
+            self._blocks |= dict.fromkeys(parts.next_blocks(array), original)
+
     def _convict(self) -> None:
         self._reuses = self.is_needed = True
 
@@ -153,6 +180,7 @@ class BufferGuard:
         """Each thread may have buffers of its own, so the trial is longer with more of them."""
         if self._is_on_trial and next(self._results) >= self._concurrency + RING:
             self._is_on_trial = False
+            self._blocks = {}
             self._originals = {
                 a: o for a, o in list(self._originals.items()) if o.state is not None
             }
@@ -166,7 +194,7 @@ class GuardedAsyncItems:
 
     def __init__(self, items: AsyncIterator[Any]) -> None:
         self._items = items
-        self._guard = BufferGuard(items)
+        self._guard = BufferGuard(items, by_block=True)
         self._has_ended = False
         self._recent_inputs = deque[Hashable](maxlen=_RECENT_INPUTS)
 
@@ -248,7 +276,7 @@ class _Copying:
     async def _array(self, array: Any, is_shared: bool) -> Any:
         if not (is_shared or parts.shares_memory(array)) or not _size_of(array):
             return array
-        if parts.memory_of(array) in self._given:
+        if self._given and parts.memory_of(array) in self._given:
             return array
         if self._guard.leaves_alone(array, self._size, is_new_view=not is_shared):
             return array
@@ -263,14 +291,18 @@ class _Copying:
             return node
         new = inside
         if not ATOMS.issuperset(map(type, inside)):
-            new = [
-                await self.member(inside, index, in_shared=is_shared, depth=depth + 1)
-                for index in range(len(inside))
-            ]
+            new = []
+            for index in range(len(inside)):
+                if type(inside[index]) in ATOMS:
+                    new.append(inside[index])
+                else:
+                    new.append(
+                        await self.member(inside, index, in_shared=is_shared, depth=depth + 1)
+                    )
         must_copy = is_shared and not _is_frozen(node)
         if must_copy:
             self.originals.append(node)
-        elif new is inside or all(a is b for a, b in zip(new, inside, strict=True)):
+        elif new is inside or all(map(operator.is_, new, inside)):
             return node
         return parts.with_members(node, new, in_place=not is_shared)
 

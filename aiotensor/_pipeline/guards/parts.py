@@ -23,12 +23,15 @@ from aiotensor._base import _torch
 from aiotensor._base._core import is_plain_data
 from aiotensor._trees.nest import ATOMS, attributes, imported_type, set_attribute
 
+_PLAIN_CONTAINERS = (dict, tuple, list)
 _RECORDS = (types.SimpleNamespace, UserDict)  # a tokenizer's `BatchEncoding` is a `UserDict`
 _MAX_STEPS = 6  # from a stage's function to the collections that it reads
 
 
 def is_array(node: object) -> bool:
     """Whether `node` has memory that can be filled again. Weights and mapped files stay shared."""
+    if type(node) in _PLAIN_CONTAINERS:
+        return False
     if isinstance(node, torch.Tensor):
         if _torch.is_wrapper(node) or isinstance(node, torch.nn.Parameter):
             return False
@@ -69,8 +72,9 @@ def with_members(node: Any, new: list[Any], *, in_place: bool) -> Any:
             base.__setitem__(copy, key, next(rest))
         if hasattr(base, "default_factory"):
             copy.default_factory = node.default_factory  # type: ignore[attr-defined]
-    for name, value in zip(attributes(node), rest, strict=False):
-        set_attribute(copy, name, value)
+    if cls not in _PLAIN_CONTAINERS:
+        for name, value in zip(attributes(node), rest, strict=False):
+            set_attribute(copy, name, value)
     return copy
 
 
@@ -85,11 +89,17 @@ def copy_of(array: Any) -> Any:
         unexpanded = array[once]
         if unexpanded.shape != array.shape:
             return copy_of(unexpanded).expand(array.shape)
+    if not array.requires_grad and array.is_inference() == torch.is_inference_mode_enabled():
+        return _clone(array)  # setting the modes takes longer than copying a small row
     with torch.inference_mode(array.is_inference()), torch.set_grad_enabled(array.requires_grad):
-        if _torch.is_pinned(array):
-            return torch.empty_like(array, pin_memory=True).copy_(array)
-        with backends.reading([array]):
-            return array.clone()
+        return _clone(array)
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    if _torch.is_pinned(tensor):
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    with backends.reading([tensor]):
+        return tensor.clone()
 
 
 def address_of(node: Any) -> Hashable:
@@ -108,6 +118,24 @@ def memory_of(node: Any) -> Hashable:
         return node.untyped_storage().data_ptr()
     owner = _owner(node) if is_array(node) else node
     return memory_of(owner) if isinstance(owner, torch.Tensor) else address_of(owner)
+
+
+def is_piece_of_a_block(node: Any) -> bool:
+    """Whether it is a view of less than the whole of an array."""
+    if not is_array(node) or isinstance(node, (bytearray, memoryview)):
+        return False
+    block = _owner(node)
+    if isinstance(block, torch.Tensor):
+        return bool(block.untyped_storage().nbytes() > node.nbytes)
+    return bool(getattr(block, "nbytes", 0) > node.nbytes)
+
+
+def next_blocks(array: Any) -> list[Hashable]:
+    """What the `memory_of` the next row would be, if `array` were a row of a block."""
+    if isinstance(array, torch.Tensor) and not (storage := array.untyped_storage()).resizable():
+        # It may borrow one row, as `from_numpy` does, and know nothing of the block.
+        return [storage.data_ptr(), storage.data_ptr() + storage.nbytes()]
+    return [memory_of(array)]
 
 
 def memory_in(item: object) -> set[Hashable]:

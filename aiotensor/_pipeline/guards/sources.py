@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from aiotensor._pipeline.describing.source_kinds import is_in_memory
+from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable
 from aiotensor._pipeline.guards.buffers import BufferGuard
 from aiotensor._pipeline.guards.draws import Pacer
 from aiotensor._pipeline.running.stage_worker import StageWorker
@@ -27,7 +27,7 @@ def guarded(
     if rewinds(items):  # a `for` loop over it would call `__iter__` again
         items = map(next, itertools.repeat(items))
     if not (isinstance(source, DataLoader) and source.num_workers > 0):  # those send copies
-        items = BufferGuard(producer).over(items)
+        items = BufferGuard(producer, by_block=not is_indexable(source)).over(items)
     return items if pacer is None else pacer.over(items, worker, source)
 
 

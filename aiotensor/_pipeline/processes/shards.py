@@ -44,7 +44,8 @@ def records_of(
         else:
             records = iter(shard)
             _skip(records, skipped, check)
-        yield from records if is_in_memory(shard) else BufferGuard(records).over(records)
+        guard = BufferGuard(records, by_block=not is_indexable(shard))
+        yield from records if is_in_memory(shard) else guard.over(records)
     except Exception as error:
         add_note(error, f"while reading {_short(item)}")
         raise
