@@ -7,6 +7,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 import aiotensor
 from aiotensor import ClosedError, OverloadedError, StreamBatcher
+from aiotensor._completion.loops import loop_waker
 from aiotensor._serving.stream_feeds import MAX_BACKLOG
 from tests.helpers import PATIENCE, eventually, full, no_gc, pin_buffer, soon, still_waiting, turns
 
@@ -168,18 +170,22 @@ async def test_dropping_the_outputs_ends_the_sequence():
     assert batcher.stats().cancelled == 1
 
 
-async def test_a_time_out_ends_a_stream_that_nobody_reads(spawn):
-    step = Stepper(held=True)
+async def test_a_time_out_ends_a_stream_that_nobody_reads(spawn, monkeypatch):
+    step, waker = Stepper(held=True), loop_waker()
+    monkeypatch.setattr(waker, "call_later", timers := Mock(wraps=waker.call_later))
     async with step.batcher(max_size=1) as batcher:
-        async with batcher.stream("a", max_steps=None, timeout=0.3) as outputs:
+        async with batcher.stream("a", max_steps=None, timeout=300) as outputs:
             step.allow()
+            await soon(lambda: outputs._buffer.outputs)
             with pytest.raises(TimeoutError):
                 await read(batcher, "queued", 1, timeout=0.01)
+            [time_out] = [call.args[1] for call in timers.call_args_list if call.args[0] == 300]
+            time_out()  # by hand, since a short time could be up before the first step
             await soon(lambda: batcher.stats().expired == 2)
             step.free()
             await soon(lambda: step.released == ["a"])
             assert await anext(outputs) == ("a", 0)
-            with pytest.raises(TimeoutError, match=r"0\.3 s"):
+            with pytest.raises(TimeoutError, match="300 s"):
                 await anext(outputs)
         with pytest.raises(TimeoutError):
             await read(batcher, "late", 1, timeout=-1)

@@ -8,8 +8,8 @@ import signal
 import sys
 import threading
 import weakref
+from unittest.mock import Mock
 
-import anyio
 import pytest
 import torch
 
@@ -271,18 +271,19 @@ async def serve_batches(interrupt):
             await turns(1)
 
 
-async def read_until_a_break(stage):
+async def read_until_a_break(stage, interrupt):
     """The consumer never gets as far as the item that was interrupted."""
     async with stage(pipeline(range(1000))).prefetch(16) as items:
         await anext(items)
-        await anyio.sleep(0.2)
+        await soon(lambda: interrupt.called)
+        await turns()  # uvloop cannot close if the program ends in the turn of the interrupt
 
 
 async def map_ahead(interrupt):
     async def fn(x):
         return interrupt() if x == 8 else x
 
-    await read_until_a_break(lambda p: p.map(fn, on_error=print))
+    await read_until_a_break(lambda p: p.map(fn, on_error=print), interrupt)
 
 
 async def pipe_ahead(interrupt):
@@ -290,7 +291,7 @@ async def pipe_ahead(interrupt):
         async for x in items:
             yield interrupt() if x == 8 else x
 
-    await read_until_a_break(lambda p: p.pipe(fn))
+    await read_until_a_break(lambda p: p.pipe(fn), interrupt)
 
 
 async def source_ahead(interrupt):
@@ -298,7 +299,7 @@ async def source_ahead(interrupt):
         for x in range(1000):
             yield interrupt() if x == 8 else x
 
-    await read_until_a_break(lambda _: pipeline(source))
+    await read_until_a_break(lambda _: pipeline(source), interrupt)
 
 
 @pytest.fixture
@@ -326,5 +327,5 @@ def test_a_signal_inside_an_async_function_ends_the_program(
     loop, body, interrupt, kind, exit_on_sigterm
 ):
     with pytest.raises(kind):
-        run(loop, lambda: body(interrupt))
+        run(loop, lambda: body(Mock(side_effect=interrupt)))
     assert asyncio._get_running_loop() is None
