@@ -141,6 +141,14 @@ ROWS_OF = {
     "rows as tensors": (np.zeros, lambda block: map(torch.from_numpy, block)),
     "rows as arrays": (torch.zeros, lambda block: iter(block.numpy())),
     "stored rows": (np.zeros, lambda block: iter(list(block))),
+    "tensors with gaps between them": (
+        lambda _: np.zeros((ROWS, 2)),
+        lambda block: (torch.from_numpy(row[1:]) for row in block),
+    ),
+    "fields of a structured array": (
+        lambda _: np.zeros(ROWS, [("x", float, 1)]),
+        lambda block: (row["x"] for row in block),
+    ),
 }
 
 
@@ -159,6 +167,62 @@ def test_the_rows_of_a_refilled_block(make, rows_of, kept, blocks, monkeypatch):
     monkeypatch.setattr("aiotensor._pipeline.guards.buffers._MAX_KEPT", kept)
     rows = list(pipeline(lambda: refilled_rows(make, rows_of, blocks)))
     assert [row.item() for row in rows] == list(range(4 * ROWS))
+
+
+def test_the_rows_of_a_structured_block():
+    rows = list(pipeline(lambda: refilled_rows(lambda _: np.zeros(ROWS, [("x", int)]), iter)))
+    assert [row["x"] for row in rows] == list(range(4 * ROWS))
+
+
+def test_rows_inside_records_that_are_first_put_in_a_list():
+    def source():
+        for first in range(0, 4 * ROWS, ROWS):
+            block[:, 0] = range(first, first + ROWS)
+            records = [{"x": (row,)} for row in block]
+            yield from records
+
+    block = np.zeros((ROWS, 1))
+    assert [record["x"][0].item() for record in list(pipeline(source))] == list(range(4 * ROWS))
+
+
+@pytest.mark.parametrize("make", [lambda: {"done": False}, lambda: {"mask": torch.zeros(1)}])
+def test_a_stored_record_beside_a_row_arrives_as_itself(make):
+    table, records = torch.zeros(COUNT, 1), [make() for _ in NUMBERS]
+    items = list(through_source(lambda number: (table[number], records[number])))
+    assert [id(record) for _, record in items] == list(map(id, records))
+
+
+def test_a_buffer_is_not_taken_for_an_input_that_had_its_address(monkeypatch):
+    async def piped(inputs):
+        async for array in inputs:
+            del array
+            for number in NUMBERS:
+                buffer.fill(number)
+                yield buffer
+
+    def address(part):
+        """The buffer is given the input's address as soon as that is free."""
+        return "the input's" if part is not buffer or not alive else "another"
+
+    def make_input(_):
+        alive[0] = array = np.zeros(1)
+        return array
+
+    buffer, alive = np.zeros(()), weakref.WeakValueDictionary()
+    monkeypatch.setattr(parts, "memory_of", address)
+    assert list(map(int, list(pipeline([0]).map(make_input).pipe(piped)))) == NUMBERS
+
+
+def test_a_guarded_pipe_lets_its_inputs_go():
+    async def piped(inputs):
+        async for _ in inputs:
+            counts.append(len(taken))
+            taken[len(counts)] = _["x"]
+            yield buffer
+
+    buffer, taken, counts = np.zeros(1), weakref.WeakValueDictionary(), []
+    list(pipeline(range(500)).map(lambda _: {"x": np.zeros(1)}).prefetch(1).pipe(piped))
+    assert (len(counts), max(counts) < 20, len(taken)) == (500, True, 0)
 
 
 @pytest.mark.parametrize("stage", ["async source", "pipe", "shard", "shard in a process"])
@@ -319,12 +383,25 @@ def test_a_table_that_is_read_by_index_leaves_the_guard(read, copies):
     assert len(copies) == RING + 1
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
-def test_two_views_of_a_new_array_are_not_taken_for_a_block(wrap, copies):
+def test_tensors_that_are_zipped_are_not_copied(copies):
+    table = torch.arange(COUNT)
+    rows = pipeline(lambda: zip(table, table, strict=True))
+    assert [int(x + y) for x, y in rows] == [2 * number for number in NUMBERS]
+    assert not copies
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage)")
+def test_quantized_rows():
+    block = torch.quantize_per_tensor(torch.arange(float(COUNT)), 1, 0, torch.qint8)
+    assert [row.item() for row in through_source(lambda n: block[n : n + 1])] == NUMBERS
+
+
+@pytest.mark.parametrize("full", [np.full, torch.full])
+def test_two_views_of_a_new_array_are_not_taken_for_a_block(full, copies):
     def source():
         for number in NUMBERS:
-            tokens = np.full(4, number)
-            yield wrap(tokens[:2]), wrap(tokens[2:])
+            tokens = full((4,), number)
+            yield tokens[:2], tokens[2:]
 
     assert [int(x[0] + y[0]) for x, y in pipeline(source)] == [2 * n for n in NUMBERS]
     assert len(copies) == 2 * (RING + 1)

@@ -1,6 +1,7 @@
 """What would go wrong because stages run ahead on threads, and is right in a plain loop.
 
-- `buffers.py`: a stage refills one buffer. `parts.py` finds and copies the memory in a result.
+- `buffers.py`: a stage refills one buffer. `parts.py` finds and copies the memory in a result,
+  and `async_items.py` guards an async iterator.
 - `datasets.py`: several threads use one dataset's file.
 - `draws.py`: a stage and the consumer draw from one random generator.
 - `training.py`: a stage holds training state, which would be ahead of the consumer.

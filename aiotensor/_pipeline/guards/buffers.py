@@ -10,19 +10,17 @@ it. Nothing tells a buffer from any other array until it comes again, which is t
 3. If an address repeats, the copying goes on for the whole run. If none does, it ends.
 
 An iterator may also give a block of memory row by row, and then refill it. No address would repeat
-in time, so there a second result from one block counts as a repeat. What is read by index is spared
-that, or every row of a dataset in memory would be copied.
+in time, so once two results lie in one block, every such *row* is copied for the whole run. What is
+read by index is excused, or every row of a dataset in memory would be copied.
 """
 
-import contextlib
 import itertools
 import operator
 import threading
-from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -31,7 +29,6 @@ from aiotensor._base import _torch
 from aiotensor._base._core import is_plain_data
 from aiotensor._pipeline.guards import parts
 from aiotensor._pipeline.running.channel import MISSING
-from aiotensor._pipeline.running.stage_worker import StageWorker
 from aiotensor._pipeline.running.weight import HEAVY
 from aiotensor._trees.nest import ATOMS
 from aiotensor._waiting.ready import run_blocking, wait
@@ -41,7 +38,6 @@ RING = 8  # the most buffers that a stage may use in turn
 
 _MAX_KEPT = 256 << 20  # bytes of originals
 _MAX_DEPTH = 32  # containers inside each other
-_RECENT_INPUTS = 4096  # parts
 _LARGE_TABLE = 1024  # entries
 
 
@@ -73,10 +69,11 @@ class BufferGuard:
         self._results = itertools.count(1)
         self._originals: dict[Hashable, _Original] = {}  # by address
         self._kept = 0  # bytes
-        self._by_block = by_block
-        self._blocks: dict[Hashable, _Original] = {}  # by `parts.next_blocks`
+        self.by_block = by_block
+        self._blocks: dict[Hashable, _Original] = {}  # by `parts.block_of`
         self._is_on_trial = True
         self._reuses = False
+        self._gives_rows = False
 
     def call(self, fn: Callable[..., object], item: object, *args: object) -> Any:
         """Returns `fn(item, *args)` with values of its own. It is for a stage's thread."""
@@ -112,22 +109,27 @@ class BufferGuard:
         if self.is_needed and type(box[0]) not in ATOMS:
             size = len(parts.memory_in(box[0])) if self._is_on_trial else 0
             copying = _Copying(self, given, size)
-            box[0] = await copying.member(list(box), 0, in_shared=False, depth=0)
+            only_rows = not (self._is_on_trial or self._reuses)
+            box[0] = await copying.member(list(box), 0, False, in_spared=only_rows, depth=0)
             for part in copying.originals:
                 self._note(part)
-            if self._by_block and self._is_on_trial:
+            if self.by_block and self._is_on_trial:
                 self._note_blocks(list(filter(parts.is_array, copying.originals)))
         self._count_result()
         return box.pop()
 
-    def leaves_alone(self, part: Any, size: int, *, is_new_view: bool = False) -> bool:
+    def may_be_a_row(self, part: Any) -> bool:
+        """Whether a part may lie in a block, even if the stage stores it as it would a record."""
+        if not (self.by_block and parts.is_array(part)):
+            return False
+        return parts.is_piece_of_a_block(part) or (self._gives_rows and parts.is_borrowed(part))
+
+    def leaves_alone(self, part: Any, size: int, *, is_no_record: bool = False) -> bool:
         """Whether a shared part, of a result with `size` parts, is known to be no buffer."""
         if self._originals and (original := self._original_at(parts.address_of(part))):
             return original.state is not None and original.state == _state_of(part)
-        if is_new_view or not self._is_on_trial:
+        if is_no_record or not self._is_on_trial or self.may_be_a_row(part):
             return False
-        if self._by_block and parts.is_piece_of_a_block(part):
-            return False  # though it may be stored: iterating a tensor makes a tuple of its rows
         # A short list may be a ring of buffers, unless it has only dicts of plain values.
         # A longer one may hold the buffers of one result.
         among = 1 if type(part) is dict and is_plain_data(part) else RING + size
@@ -166,12 +168,10 @@ class BufferGuard:
 
     def _note_blocks(self, arrays: list[Any]) -> None:
         """Takes the arrays of one result, which may well be views of one new block."""
-        earlier = (self._blocks.get(parts.memory_of(array)) for array in arrays)
-        if any(original and not original.is_freed() for original in earlier):
-            self._convict()
-        for array in arrays:
-            original = self._originals[parts.address_of(array)]
-            self._blocks |= dict.fromkeys(parts.next_blocks(array), original)
+        blocks = {parts.block_of(a): self._originals[parts.address_of(a)] for a in arrays}
+        earlier = (self._blocks[block] for block in blocks if block in self._blocks)
+        self._gives_rows |= not all(original.is_freed() for original in earlier)
+        self._blocks |= blocks
 
     def _convict(self) -> None:
         self._reuses = self.is_needed = True
@@ -186,50 +186,7 @@ class BufferGuard:
             }
             if not self._reuses:
                 self._originals = {}
-                self.is_needed = False
-
-
-class GuardedAsyncItems:
-    """The items of an async source or of a `pipe`, with values of their own."""
-
-    def __init__(self, items: AsyncIterator[Any]) -> None:
-        self._items = items
-        self._guard = BufferGuard(items, by_block=True)
-        self._has_ended = False
-        self._recent_inputs = deque[Hashable](maxlen=_RECENT_INPUTS)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        box = [await anext(self._items)]
-        return await self._guard.own(box, self._recent_inputs)
-
-    async def write_rest(self, worker: StageWorker) -> None:
-        # A `pipe` reads its inbox itself. What it only passes on must not be copied.
-        inbox: Any = worker.inbox
-        get = inbox.get
-        inbox.get = partial(self._get_and_note, get)
-        try:
-            async with contextlib.aclosing(self._while_guarded()) as items:
-                await worker.write_async(items)
-        finally:
-            inbox.get = get
-        if not self._has_ended:
-            await worker.write_async(self._items)
-
-    async def _while_guarded(self) -> AsyncGenerator[Any, None]:
-        while self._guard.is_needed:
-            box = [await anext(self, MISSING)]
-            if box[0] is MISSING:
-                self._has_ended = True
-                return
-            yield box.pop()
-
-    def _get_and_note(self, get: Callable[[int, Any], Any], number: int, default: object) -> Any:
-        item = get(number, default)
-        self._recent_inputs.extend(parts.memory_in(item))
-        return item
+                self.is_needed = self._gives_rows
 
 
 def _is_never_freed(kept_alive: object) -> bool:
@@ -252,7 +209,11 @@ def _state_of(part: Any) -> object:
 
 
 class _Copying:
-    """One walk over a result, which replaces its shared parts."""
+    """One walk over a result, which replaces its shared parts.
+
+    A container is *spared* if it is known to be no buffer. Only a block's rows are copied out of
+    one, and it is replaced only if it has any.
+    """
 
     def __init__(self, guard: BufferGuard, given: Container[Hashable], size: int) -> None:
         self._size = size
@@ -261,33 +222,44 @@ class _Copying:
         self._given = given
         self._done: dict[int, object] = {}  # what stands for each part, by its id
 
-    async def member(self, siblings: list[Any], index: int, *, in_shared: bool, depth: int) -> Any:
+    async def member(
+        self, siblings: list[Any], index: int, in_shared: bool, in_spared: bool, depth: int
+    ) -> Any:
         """Returns what stands for `siblings[index]`. They are the members of one container."""
         is_shared = in_shared or parts.is_referred_to_elsewhere(siblings, index)
         node = siblings[index]
         if id(node) not in self._done:
             self._done[id(node)] = node  # which ends a cycle
             if parts.is_array(node):
-                self._done[id(node)] = await self._array(node, is_shared)
-            elif depth < _MAX_DEPTH and (inside := parts.members(node)) is not None:
-                self._done[id(node)] = await self._container(node, inside, is_shared, depth)
+                self._done[id(node)] = await self._array(node, is_shared, in_spared)
+            elif depth < _MAX_DEPTH:
+                self._done[id(node)] = await self._container(node, is_shared, in_spared, depth)
         return self._done[id(node)]
 
-    async def _array(self, array: Any, is_shared: bool) -> Any:
-        if not (is_shared or parts.shares_memory(array)) or not _size_of(array):
+    async def _array(self, array: Any, is_shared: bool, in_spared: bool) -> Any:
+        if not (is_shared or parts.shares_memory(array)):
+            return array
+        if not parts.size_of(array):  # empty arrays all have one address
             return array
         if self._given and parts.memory_of(array) in self._given:
             return array
-        if self._guard.leaves_alone(array, self._size, is_new_view=not is_shared):
+        if in_spared and not self._guard.may_be_a_row(array):
+            return array
+        if self._guard.leaves_alone(array, self._size, is_no_record=in_spared or not is_shared):
             return array
         if isinstance(array, torch.Tensor) and _torch.is_pinned(array):
             await wait(backends.place([array]), None)  # a download may be filling it
         self.originals.append(array)
         return parts.copy_of(array)
 
-    async def _container(self, node: Any, inside: list[Any], is_shared: bool, depth: int) -> Any:
+    async def _container(self, node: Any, is_shared: bool, in_spared: bool, depth: int) -> Any:
+        if (inside := parts.members(node)) is None:
+            return node
         is_shared = is_shared and id(node) not in self._given
-        if is_shared and (parts.is_a_message(node) or self._guard.leaves_alone(node, self._size)):
+        is_spared = in_spared or (is_shared and self._guard.leaves_alone(node, self._size))
+        if is_spared and (not self._guard.by_block or is_plain_data(node)):
+            return node
+        if is_shared and parts.is_a_message(node):
             return node
         new = inside
         if not ATOMS.issuperset(map(type, inside)):
@@ -296,20 +268,12 @@ class _Copying:
                 if type(inside[index]) in ATOMS:
                     new.append(inside[index])
                 else:
-                    new.append(
-                        await self.member(inside, index, in_shared=is_shared, depth=depth + 1)
-                    )
-        must_copy = is_shared and not _is_frozen(node)
-        if must_copy:
+                    new.append(await self.member(inside, index, is_shared, is_spared, depth + 1))
+        if is_shared and not is_spared and not _is_frozen(node):
             self.originals.append(node)
         elif new is inside or all(map(operator.is_, new, inside)):
             return node
         return parts.with_members(node, new, in_place=not is_shared)
-
-
-def _size_of(array: Any) -> int:
-    """Empty arrays all have one address."""
-    return len(array) if isinstance(array, bytearray) else int(array.nbytes)
 
 
 def _is_frozen(container: object) -> bool:

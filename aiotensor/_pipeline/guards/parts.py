@@ -39,7 +39,7 @@ def is_array(node: object) -> bool:
         return has_memory and not (node.is_nested or (node.is_leaf and node.requires_grad))
     if isinstance(node, memoryview):
         return node.format == "B" and node.ndim == 1 and isinstance(node.obj, bytearray)
-    if isinstance(node, imported_type("numpy", "ndarray")):
+    if _is_numpy(node):
         return not isinstance(_owner(node), (bytes, imported_type("mmap", "mmap")))
     return type(node) is bytearray
 
@@ -120,36 +120,47 @@ def memory_of(node: Any) -> Hashable:
     return memory_of(owner) if isinstance(owner, torch.Tensor) else address_of(owner)
 
 
-def is_piece_of_a_block(node: Any) -> bool:
-    """Whether it is a view of less than the whole of an array."""
-    if not is_array(node) or isinstance(node, (bytearray, memoryview)):
-        return False
-    block = _owner(node)
+def is_piece_of_a_block(array: Any) -> bool:
+    """Whether it is a view of less than the whole of some memory."""
+    block = _owner(array)
     if isinstance(block, torch.Tensor):
-        return bool(block.untyped_storage().nbytes() > node.nbytes)
-    return bool(getattr(block, "nbytes", 0) > node.nbytes)
+        return block.untyped_storage().nbytes() > size_of(array)
+    if isinstance(block, bytearray) or _is_numpy(block):
+        return size_of(block) > size_of(array)
+    return True  # of an object whose size is unknown
 
 
-def next_blocks(array: Any) -> list[Hashable]:
-    """What the `memory_of` the next row would be, if `array` were a row of a block."""
-    if isinstance(array, torch.Tensor) and not (storage := array.untyped_storage()).resizable():
-        # It may borrow one row, as `from_numpy` does, and know nothing of the block.
-        return [storage.data_ptr(), storage.data_ptr() + storage.nbytes()]
-    return [memory_of(array)]
+def size_of(array: Any) -> int:
+    return len(array) if isinstance(array, bytearray) else int(array.nbytes)
 
 
-def memory_in(item: object) -> set[Hashable]:
-    """The `memory_of` each part of an item."""
-    found: set[Hashable] = set()
+def is_borrowed(array: Any) -> bool:
+    """Whether it is a tensor over another's memory, as `from_numpy` makes. Its block is unknown."""
+    if not isinstance(array, torch.Tensor):
+        return False
+    return not (array.untyped_storage().resizable() or _torch.is_pinned(array))
+
+
+def block_of(array: Any) -> Hashable:
+    """Like `memory_of`, but the same for all borrowed tensors, which may be rows of one block."""
+    return None if is_borrowed(array) else memory_of(array)
+
+
+def memory_in(item: object) -> dict[Hashable, Any]:
+    """The parts of an item, outer ones first, by their `memory_of`.
+
+    That is a part's alone only while the part lives, which the dict sees to.
+    """
+    found: dict[Hashable, Any] = {}
     todo = [item]
     while todo:
         node = todo.pop()
         if type(node) in ATOMS or id(node) in found:
             continue
         if is_array(node):
-            found.add(memory_of(node))
+            found[memory_of(node)] = node
         elif (inside := members(node)) is not None:
-            found.add(id(node))
+            found[id(node)] = node
             todo += [] if is_plain_data(node) and ATOMS.issuperset(map(type, inside)) else inside
     return found
 
@@ -235,12 +246,17 @@ def _named_by(node: Any) -> list[Any]:
     return gc.get_referents(node)  # a generator's variables, a method's object, a cell's value
 
 
+def _is_numpy(node: object) -> bool:
+    """A row of a structured array is a scalar of type `void`, and is a view all the same."""
+    return isinstance(node, (imported_type("numpy", "ndarray"), imported_type("numpy", "void")))
+
+
 def _owner(array: Any) -> Any:
     """What holds the memory of a NumPy array or a memoryview."""
     while True:
         if isinstance(array, memoryview):
             array = array.obj
-        elif isinstance(array, imported_type("numpy", "ndarray")) and array.base is not None:
+        elif _is_numpy(array) and array.base is not None:
             array = array.base
         else:
             return array

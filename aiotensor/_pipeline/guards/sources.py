@@ -21,7 +21,7 @@ def guarded(
     source: object, items: Iterator[Any], worker: StageWorker, pacer: Pacer | None
 ) -> Iterator[Any]:
     """Returns the iterator for `worker` to read in the place of `items`, which is the source's."""
-    if is_in_memory(source) or type(items) in _PLAIN_ITERATORS:
+    if is_in_memory(source) or _is_plain(items):
         return items
     producer = items
     if rewinds(items):  # a `for` loop over it would call `__iter__` again
@@ -29,6 +29,12 @@ def guarded(
     if not (isinstance(source, DataLoader) and source.num_workers > 0):  # those send copies
         items = BufferGuard(producer, by_block=not is_indexable(source)).over(items)
     return items if pacer is None else pacer.over(items, worker, source)
+
+
+def _is_plain(iterator: Any) -> bool:
+    if type(iterator) is zip:  # of tensors, say, whose iterators are those of tuples
+        return all(map(_is_plain, iterator.__reduce__()[1]))
+    return type(iterator) in _PLAIN_ITERATORS
 
 
 def rewinds(iterator: object) -> bool:

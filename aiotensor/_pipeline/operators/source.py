@@ -12,7 +12,7 @@ from aiotensor._completion.completion import Completion
 from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable, is_readable
 from aiotensor._pipeline.describing.stages import Shard, Source
 from aiotensor._pipeline.guards import sources
-from aiotensor._pipeline.guards.buffers import GuardedAsyncItems
+from aiotensor._pipeline.guards.async_items import GuardedAsyncItems
 from aiotensor._pipeline.guards.datasets import OwnDatasets
 from aiotensor._pipeline.guards.training import refuse_prepared_loader
 from aiotensor._pipeline.planning.cursor import Cursor

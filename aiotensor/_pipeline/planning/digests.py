@@ -117,7 +117,7 @@ def _sample_of(part: Any) -> bytes | None:
     if isinstance(part, torch.Tensor):
         if not part.is_cpu or part.layout is not torch.strided or part.is_nested:
             return None
-        part = part.detach()
+        part = part.dequantize() if part.is_quantized else part.detach()
     elif hasattr(part, "__array_interface__") and not hasattr(part, "reshape"):
         part = part.tobytes()  # a PIL image
     if isinstance(part, (bytes, bytearray)):

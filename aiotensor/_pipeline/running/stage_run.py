@@ -8,7 +8,7 @@ from typing import Any
 from aiotensor._completion.completion import READY, Completion
 from aiotensor._completion.pausing import pausable
 from aiotensor._pipeline.describing.stages import Stage
-from aiotensor._pipeline.guards.buffers import GuardedAsyncItems
+from aiotensor._pipeline.guards.async_items import GuardedAsyncItems
 from aiotensor._pipeline.guards.draws import Later, Pacer
 from aiotensor._pipeline.guards.training import call_at_optimizer_steps
 from aiotensor._pipeline.running.channel import Channel, Stopped
