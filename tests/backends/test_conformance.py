@@ -89,10 +89,13 @@ def exit_with_work_pending(name):
         await turns()
         assert not waiter.done()
         if name in ("Collective", "CollectiveFuture", "Functional", "Jax"):
-            # Their own exit waits for the work, so it ends while the interpreter does.
+            # The exit waits for their work, so it ends while the interpreter does.
             (timer := threading.Timer(0.05, work.release)).daemon = True
             timer.start()
             atexit.register(timer.join)
+        if name == "Jax":
+            # Its gate is Python code on a thread of JAX's, which would abort if it ran any later.
+            atexit.register(work.x.block_until_ready)
 
     asyncio.run(main())
     sys.exit(7)
