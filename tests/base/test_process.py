@@ -34,7 +34,7 @@ def test_import_starts_nothing():
         "import os, sys, torch\n"
         "threads = os.listdir('/proc/self/task')\n"
         "import aiotensor\n"
-        "assert set(os.listdir('/proc/self/task')) <= set(threads)\n"
+        "assert os.listdir('/proc/self/task') == threads\n"
         "assert not {'trio', 'uvloop', 'transformers', 'jax', 'torch_xla'} & set(sys.modules)\n"
         "import asyncio\n"
         "asyncio.run(aiotensor.run_in_worker(torch.clone, torch.ones(1)))\n"
