@@ -285,12 +285,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """torch cannot resize memory that is not its own. Nor can it resize some pinned memory."""
+    return tensor.untyped_storage().resizable() or is_pinned(tensor)
+
+
 def shares_memory(tensor: torch.Tensor) -> bool:
     """Whether anything but this tensor may reach its memory. If it errs, it says True."""
     with torch._C.DisableTorchFunction():
-        # torch cannot resize memory that is not its own. Nor can it resize some pinned memory.
-        is_own = tensor.untyped_storage().resizable() or tensor.is_pinned()
-        return not is_own or _holders(tensor) not in _sole_holders()
+        return not owns_memory(tensor) or _holders(tensor) not in _sole_holders()
 
 
 def _holders(tensor: torch.Tensor) -> tuple[int, int]:

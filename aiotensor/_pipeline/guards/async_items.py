@@ -63,7 +63,8 @@ class GuardedAsyncItems:
 
     def _sweep(self) -> None:
         """Forgets the oldest inputs past the limit, and those that nothing else refers to."""
-        for age, memory in enumerate(list(self._inputs), start=-len(self._inputs)):
-            if -age > _RECENT_INPUTS or sys.getrefcount(self._inputs[memory]) <= 2:
+        excess = len(self._inputs) - _RECENT_INPUTS
+        for number, memory in enumerate(list(self._inputs)):
+            if number < excess or sys.getrefcount(self._inputs[memory]) <= 2:
                 del self._inputs[memory]  # and its members, which come later, lose a reference
         self._next_sweep = len(self._inputs) * 5 // 4

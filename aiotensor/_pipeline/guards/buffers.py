@@ -110,7 +110,9 @@ class BufferGuard:
             size = len(parts.memory_in(box[0])) if self._is_on_trial else 0
             copying = _Copying(self, given, size)
             only_rows = not (self._is_on_trial or self._reuses)
-            box[0] = await copying.member(list(box), 0, False, in_spared=only_rows, depth=0)
+            box[0] = await copying.member(
+                list(box), 0, in_shared=False, in_spared=only_rows, depth=0
+            )
             for part in copying.originals:
                 self._note(part)
             if self.by_block and self._is_on_trial:
@@ -124,11 +126,11 @@ class BufferGuard:
             return False
         return parts.is_piece_of_a_block(part) or (self._gives_rows and parts.is_borrowed(part))
 
-    def leaves_alone(self, part: Any, size: int, *, is_no_record: bool = False) -> bool:
+    def leaves_alone(self, part: Any, size: int, *, is_new_view: bool = False) -> bool:
         """Whether a shared part, of a result with `size` parts, is known to be no buffer."""
         if self._originals and (original := self._original_at(parts.address_of(part))):
             return original.state is not None and original.state == _state_of(part)
-        if is_no_record or not self._is_on_trial or self.may_be_a_row(part):
+        if is_new_view or not self._is_on_trial or self.may_be_a_row(part):
             return False
         # A short list may be a ring of buffers, unless it has only dicts of plain values.
         # A longer one may hold the buffers of one result.
@@ -245,7 +247,7 @@ class _Copying:
             return array
         if in_spared and not self._guard.may_be_a_row(array):
             return array
-        if self._guard.leaves_alone(array, self._size, is_no_record=in_spared or not is_shared):
+        if self._guard.leaves_alone(array, self._size, is_new_view=not is_shared):
             return array
         if isinstance(array, torch.Tensor) and _torch.is_pinned(array):
             await wait(backends.place([array]), None)  # a download may be filling it

@@ -21,16 +21,15 @@ import torch
 from aiotensor import backends
 from aiotensor._base import _torch
 from aiotensor._base._core import is_plain_data
-from aiotensor._trees.nest import ATOMS, attributes, imported_type, set_attribute
+from aiotensor._trees.nest import ATOMS, COMMON_CONTAINERS, attributes, imported_type, set_attribute
 
-_PLAIN_CONTAINERS = (dict, tuple, list)
 _RECORDS = (types.SimpleNamespace, UserDict)  # a tokenizer's `BatchEncoding` is a `UserDict`
 _MAX_STEPS = 6  # from a stage's function to the collections that it reads
 
 
 def is_array(node: object) -> bool:
     """Whether `node` has memory that can be filled again. Weights and mapped files stay shared."""
-    if type(node) in _PLAIN_CONTAINERS:
+    if type(node) in COMMON_CONTAINERS:
         return False
     if isinstance(node, torch.Tensor):
         if _torch.is_wrapper(node) or isinstance(node, torch.nn.Parameter):
@@ -72,7 +71,7 @@ def with_members(node: Any, new: list[Any], *, in_place: bool) -> Any:
             base.__setitem__(copy, key, next(rest))
         if hasattr(base, "default_factory"):
             copy.default_factory = node.default_factory  # type: ignore[attr-defined]
-    if cls not in _PLAIN_CONTAINERS:
+    if cls not in COMMON_CONTAINERS:
         for name, value in zip(attributes(node), rest, strict=False):
             set_attribute(copy, name, value)
     return copy
@@ -136,9 +135,7 @@ def size_of(array: Any) -> int:
 
 def is_borrowed(array: Any) -> bool:
     """Whether it is a tensor over another's memory, as `from_numpy` makes. Its block is unknown."""
-    if not isinstance(array, torch.Tensor):
-        return False
-    return not (array.untyped_storage().resizable() or _torch.is_pinned(array))
+    return isinstance(array, torch.Tensor) and not _torch.owns_memory(array)
 
 
 def block_of(array: Any) -> Hashable:
@@ -248,7 +245,8 @@ def _named_by(node: Any) -> list[Any]:
 
 def _is_numpy(node: object) -> bool:
     """A row of a structured array is a scalar of type `void`, and is a view all the same."""
-    return isinstance(node, (imported_type("numpy", "ndarray"), imported_type("numpy", "void")))
+    is_ndarray = isinstance(node, imported_type("numpy", "ndarray"))
+    return is_ndarray or isinstance(node, imported_type("numpy", "void"))
 
 
 def _owner(array: Any) -> Any:

@@ -12,9 +12,8 @@ import torch
 
 from aiotensor._pipeline.processes.arena import Block
 from aiotensor._pipeline.processes.link import Link
+from aiotensor._trees.nest import COMMON_CONTAINERS
 from aiotensor._trees.tensors import is_whole
-
-_CONTAINERS = (tuple, list, dict)
 
 
 class Column(NamedTuple):
@@ -40,7 +39,7 @@ class ColumnWriter:
     """In the worker, for one chunk. It has a column for each plain tensor of the first row."""
 
     def __init__(self, link: Link, first: Any, count: int) -> None:
-        self.written = Columns(type(first) if type(first) in _CONTAINERS else None, [])
+        self.written = Columns(type(first) if type(first) in COMMON_CONTAINERS else None, [])
         # Each column's place, the dtype, shape and bytes of a row, the column and its address.
         self._slots: list[tuple[Any, torch.dtype, torch.Size, int, torch.Tensor, int]] = []
         self._kind = type(first)
@@ -102,7 +101,7 @@ def _values_of(row: Any) -> Any:
     """A new dict or list."""
     if type(row) is dict:
         return row.copy()
-    return list(row) if type(row) in _CONTAINERS else [row]
+    return list(row) if type(row) in COMMON_CONTAINERS else [row]
 
 
 def _as_tensor(memory: memoryview, column: Column) -> torch.Tensor:

@@ -44,8 +44,10 @@ def records_of(
         else:
             records = iter(shard)
             _skip(records, skipped, check)
-        guard = BufferGuard(records, by_block=not is_indexable(shard))
-        yield from records if is_in_memory(shard) else guard.over(records)
+        if is_in_memory(shard):
+            yield from records
+        else:
+            yield from BufferGuard(records, by_block=not is_indexable(shard)).over(records)
     except Exception as error:
         add_note(error, f"while reading {_short(item)}")
         raise
