@@ -95,6 +95,8 @@ PIPELINES = [
     Guard("_move", Drop("wait"), "pipeline_devices"),
     Guard("devices._launch", Force("block", False), "pipeline_devices"),
     Guard("Items._follow_the_consumer", Drop("record_stream_in_nest"), "pipeline_devices"),
+    Guard("Reading.take_over", Force("_is_busy", False), "pipeline_shared_sources -k overtake"),
+    Guard("Reading.take_over", Force("_has_begun", False), "pipeline_shared_sources -k overtake"),
 ]
 
 BATCHERS = [

@@ -47,11 +47,24 @@ def is_in_memory(source: object) -> bool:
     return is_numpy_array or type(source) in (list, tuple, range, torch.Tensor)
 
 
-def has_own_state(source: object) -> bool:
-    """Whether it can save its position. The `state_dict` of a container has its contents."""
+def rewinds(iterator: object) -> bool:
+    """Whether it may start anew each time that it is iterated, though it is its own iterator."""
+    start = getattr(type(iterator), "__aiter__", None) or getattr(type(iterator), "__iter__", None)
+    code = getattr(start, "__code__", None)
+    does_more_than_return_self = code is not None and bool(code.co_names)
+    return isinstance(iterator, IterableDataset) or does_more_than_return_self
+
+
+def saves_its_position(source: object) -> bool:
+    """The `state_dict` of a container has its contents instead."""
     saves = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
     is_iterable = isinstance(source, (Iterable, AsyncIterable))
-    if not (saves and is_iterable) or hasattr(source, "__setitem__"):
+    return saves and is_iterable and not hasattr(source, "__setitem__")
+
+
+def has_own_state(source: object) -> bool:
+    """Whether it saves a position from which it goes on with the same items."""
+    if not saves_its_position(source):
         return False
     steps = [getattr(part, "_ex_iterable", None) for part in parts_of(source)]
     return not any(map(_has_a_shuffle_buffer, steps))

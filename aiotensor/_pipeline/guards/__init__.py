@@ -4,6 +4,7 @@
   and `async_items.py` guards an async iterator.
 - `datasets.py`: several threads use one dataset's file.
 - `draws.py`: a stage and the consumer draw from one random generator.
+- `positions.py`: two runs read a source that has one position. `hugging_face.py` copies one kind.
 - `training.py`: a stage holds training state, which would be ahead of the consumer.
 
 A guard watches a stage's first few results. If it finds nothing, it leaves the path of the items.

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable
+from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable, rewinds
 from aiotensor._pipeline.guards.buffers import BufferGuard
 from aiotensor._pipeline.guards.draws import Pacer
+from aiotensor._pipeline.guards.positions import Reading
 from aiotensor._pipeline.running.stage_worker import StageWorker
 
 _COLLECTIONS = [[], (), range(0), set(), deque[object](), {}, {}.values(), {}.items()]
@@ -18,12 +19,12 @@ _PLAIN_ITERATORS = frozenset(type(iter(collection)) for collection in _COLLECTIO
 
 
 def guarded(
-    source: object, items: Iterator[Any], worker: StageWorker, pacer: Pacer | None
+    source: object, items: Iterator[Any], reading: Reading, worker: StageWorker, pacer: Pacer | None
 ) -> Iterator[Any]:
     """Returns the iterator for `worker` to read in the place of `items`, which is the source's."""
-    if is_in_memory(source) or _is_plain(items):
+    producer, items = items, reading.over(items)
+    if is_in_memory(source) or _is_plain(producer):
         return items
-    producer = items
     if rewinds(items):  # a `for` loop over it would call `__iter__` again
         items = map(next, itertools.repeat(items))
     if not (isinstance(source, DataLoader) and source.num_workers > 0):  # those send copies
@@ -35,11 +36,3 @@ def _is_plain(iterator: Any) -> bool:
     if type(iterator) is zip:  # of tensors, say, whose iterators are those of tuples
         return all(map(_is_plain, iterator.__reduce__()[1]))
     return type(iterator) in _PLAIN_ITERATORS
-
-
-def rewinds(iterator: object) -> bool:
-    """Whether it may start anew each time that it is iterated, though it is its own iterator."""
-    start = getattr(type(iterator), "__aiter__", None) or getattr(type(iterator), "__iter__", None)
-    code = getattr(start, "__code__", None)
-    does_more_than_return_self = code is not None and bool(code.co_names)
-    return isinstance(iterator, IterableDataset) or does_more_than_return_self

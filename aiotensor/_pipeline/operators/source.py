@@ -9,11 +9,18 @@ from typing import Any
 
 from aiotensor._base import _torch
 from aiotensor._completion.completion import Completion
-from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable, is_readable
+from aiotensor._pipeline.describing.source_kinds import (
+    is_in_memory,
+    is_indexable,
+    is_readable,
+    rewinds,
+)
 from aiotensor._pipeline.describing.stages import Shard, Source
 from aiotensor._pipeline.guards import sources
 from aiotensor._pipeline.guards.async_items import GuardedAsyncItems
 from aiotensor._pipeline.guards.datasets import OwnDatasets
+from aiotensor._pipeline.guards.hugging_face import own_stream
+from aiotensor._pipeline.guards.positions import Reading, position_keepers, read_twice
 from aiotensor._pipeline.guards.training import refuse_prepared_loader
 from aiotensor._pipeline.planning.cursor import Cursor
 from aiotensor._pipeline.planning.seeds import shuffled_indices
@@ -29,7 +36,7 @@ def describe_source(value: object) -> Source:
 
 
 def is_one_shot(source: object) -> bool:
-    return isinstance(source, (Iterator, AsyncIterator)) and not sources.rewinds(source)
+    return isinstance(source, (Iterator, AsyncIterator)) and not rewinds(source)
 
 
 class SourceReader:
@@ -58,8 +65,20 @@ class SourceReader:
             self._run.start_worker(self._call, threaded=True, closes=False)
             self._run.start_worker(self._stand_by, threaded=False, closes=False)
 
-    def _start_reading(self, source: Any) -> None:
+    def _prepared(self, source: Any) -> Any:
+        source = own_stream(source)
+        if self._cursor.is_read_twice(source) and (keepers := position_keepers(source)):
+            raise read_twice(keepers[0])
         self._cursor.prepare(source)
+        return source
+
+    def _reading(self, source: Any) -> Reading:
+        """A loader's state is that of its latest iterator, so saving it takes a turn too."""
+        saved = [] if self._cursor.stateful is None else [source]
+        return Reading(saved + position_keepers(source))
+
+    def _start_reading(self, source: Any) -> None:
+        source = self._prepared(source)
         if isinstance(source, AsyncIterable):
             self._run.start_worker(partial(self._read_async, source), threaded=False)
         else:
@@ -90,8 +109,9 @@ class SourceReader:
                 return
         finally:
             self._called.finish()
-        self._cursor.prepare(_checked(source))
-        await self._read(source, worker)  # on this thread, as sqlite demands
+        await self._read(
+            self._prepared(_checked(source)), worker
+        )  # on this thread, as sqlite demands
         worker.outbox.close(worker.items)
 
     async def _stand_by(self, worker: StageWorker) -> None:
@@ -102,10 +122,11 @@ class SourceReader:
             await self._open(self._for_loop.pop, worker)
 
     async def _read(self, source: Any, worker: StageWorker) -> None:
-        with OwnDatasets(is_only_thread=True) as datasets:
-            self._write_all(source, datasets.of(source), worker)
+        with self._reading(source) as reading, OwnDatasets(is_only_thread=True) as datasets:
+            if all(map(self._run.supervisor.block, reading.take_over())):
+                self._write_all(source, datasets.of(source), reading, worker)
 
-    def _write_all(self, source: Any, own: Any, worker: StageWorker) -> None:
+    def _write_all(self, source: Any, own: Any, reading: Reading, worker: StageWorker) -> None:
         """`own` is this thread's copy of `source`."""
         cursor = self._cursor
         # Any other source is iterated if it can be, since its `len` may be slow or may raise.
@@ -115,7 +136,7 @@ class SourceReader:
         cursor.restore(source)
         items = self._index(own) if by_index else iter(own)
         _refuse_finished(items)
-        guarded = sources.guarded(source, items, worker, self._run.pacer)
+        guarded = sources.guarded(source, items, reading, worker, self._run.pacer)
         try:
             if not by_index:
                 cursor.begin(items)
@@ -125,7 +146,7 @@ class SourceReader:
         finally:
             with contextlib.suppress(Exception):  # the error of an item that nobody has asked for
                 cursor.release(items)
-            if not sources.rewinds(items):
+            if not rewinds(items):
                 self._run.close_iterator(worker, items)
             _torch.stop_loader(items)
 
@@ -147,15 +168,23 @@ class SourceReader:
 
     async def _read_async(self, source: Any, worker: StageWorker) -> None:
         async def write(items: AsyncIterator[Any]) -> None:
-            guarded = GuardedAsyncItems(items)
+            guarded = GuardedAsyncItems(items, reading)
             self._cursor.begin(items)
             async with contextlib.aclosing(self._cursor.watch_async(guarded, worker)) as watched:
                 await worker.write_async(watched)
             if not self._cursor.has_ended:
                 await guarded.write_rest(worker)
 
-        self._cursor.restore(source)
-        await self._run.write_all_async(worker, source, write)
+        supervisor = self._run.supervisor
+        with self._reading(source) as reading:
+            for older in reading.take_over():
+                with supervisor.interruptible():
+                    if not supervisor.stopping:
+                        await wait(older, None, on_threads=True)
+                if supervisor.stopping:
+                    return
+            self._cursor.restore(source)
+            await self._run.write_all_async(worker, source, write)
 
 
 def _sharded_indices(shard: Shard, seed: int | None, length: int, start: int) -> Iterator[int]:

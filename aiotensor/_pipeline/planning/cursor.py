@@ -31,7 +31,6 @@ from aiotensor._pipeline.describing.stages import (
     all_sources,
     all_stages,
     length_of,
-    source_of,
 )
 from aiotensor._pipeline.planning import nesting, ranks, web_shards
 from aiotensor._pipeline.planning.agreement import compare_with_other_ranks
@@ -83,7 +82,7 @@ class Cursor:
         self._has_fixed_order = False  # which its kind shows, so its items need not
         self._obstacle = timing_obstacle(plan.described)  # to resuming
         self._held: deque[Any] = deque()  # items that are waiting to go on
-        self._stateful: Any = None  # the source, if it has a state of its own
+        self.stateful: Any = None  # the source, if it has a state of its own
         # A snapshot counts once another item has followed it. Given one from their very end, some
         # sources would begin their next epoch.
         self._latest: Mark | None = None
@@ -214,9 +213,9 @@ class Cursor:
         """Sets the source's epoch, and refuses one that cannot be resumed. It reads no item."""
         if self.plan.epoch.saved is None:
             ranks.check_sharded_source(source, self._shard or self.plan.reader.shard)
-        # A source that a mix reads twice has one state for two positions, so it is replayed.
-        if source_kinds.has_own_state(source) and self._readers_of_source() == 1:
-            self._stateful = source
+        # A loader that a mix reads twice has one state for two positions, so it is replayed.
+        if source_kinds.has_own_state(source) and not self.is_read_twice(source):
+            self.stateful = source
         if source_kinds.has_fixed_order(source):
             self._has_fixed_order, self._head.looks_at_arrays = True, False
         if source_kinds.is_in_memory(source):
@@ -234,6 +233,10 @@ class Cursor:
             raise cannot_resume(web_shards.OTHER_ORDER)
         tell_epoch(source_kinds.parts_of(source), self.epoch, is_named=self.plan.epoch.is_named)
 
+    def is_read_twice(self, source: object) -> bool:
+        """Whether a `mix` has this very object among its sources more than once."""
+        return sum(each.value is source for each in all_sources(self._root.plan.described)) > 1
+
     def check_indexable(self, source: Any, length: int, share: int) -> None:
         """For a source that is read by index, and so needs no watching. A rank gets a `share`."""
         self._note_length(length)
@@ -250,18 +253,16 @@ class Cursor:
         if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
             with contextlib.suppress(TypeError, NotImplementedError):  # its sampler has no length
                 self._note_length(len(source))
-        if self._stateful is not None and (snapshot := self._snapshots.start).extra:
+        if self.stateful is not None and (snapshot := self._snapshots.start).extra:
             self._count, [state] = snapshot.inputs, snapshot.extra
-            self._stateful.load_state_dict(copy.deepcopy(state))
+            self.stateful.load_state_dict(copy.deepcopy(state))
             self._head.is_open = self._count == 0
 
     def release(self, items: Iterator[Any]) -> None:
         """Keeps the source from starting its next pass at the state that `restore` gave it."""
-        if self._stateful is None or not self._snapshots.start.extra:
+        if self.stateful is None or not self._snapshots.start.extra:
             return
-        if hasattr(self._stateful, "_starting_state_dict"):  # Hugging Face's never uses it up
-            self._stateful.load_state_dict(None)
-        elif inspect.isgenerator(items) and inspect.getgeneratorstate(items) == inspect.GEN_CREATED:
+        if inspect.isgenerator(items) and inspect.getgeneratorstate(items) == inspect.GEN_CREATED:
             next(items, None)  # the run has ended before the generator could use it up
 
     def watch(self, items: Iterator[Any], worker: StageWorker) -> Iterator[Any]:
@@ -283,12 +284,6 @@ class Cursor:
 
     def _position(self) -> int:
         return self._saved.position + self.items_read()
-
-    def _readers_of_source(self) -> int:
-        """A function makes a source for each."""
-        own = source_of(self.plan.described)
-        sources = all_sources(self._root.plan.described)
-        return 1 if own.is_function else sum(each.value is own.value for each in sources)
 
     def _note_length(self, length: int) -> None:
         if self._length not in (None, length):
@@ -316,12 +311,12 @@ class Cursor:
 
     def begin(self, items: object) -> None:
         """Takes the source's own iterator, before `watch` reads that through the guards."""
-        is_first = self._stateful is not None and not self._snapshots.start.extra
-        if is_first and source_kinds.state_is_current(self._stateful, items):
+        is_first = self.stateful is not None and not self._snapshots.start.extra
+        if is_first and source_kinds.state_is_current(self.stateful, items):
             self._take_snapshot()
 
     def _is_watching(self) -> bool:
-        takes_snapshots = self._stateful is not None and self.plan.spacing > 0
+        takes_snapshots = self.stateful is not None and self.plan.spacing > 0
         has_more_to_note = takes_snapshots or self._head.is_open or self._count < self.skip
         return has_more_to_note and not self.has_ended
 
@@ -343,7 +338,7 @@ class Cursor:
         if self._count > self.skip:
             self._held.append(item)
         spacing = self.plan.spacing
-        if self._stateful is not None and spacing and self._count % spacing == 0:
+        if self.stateful is not None and spacing and self._count % spacing == 0:
             self._take_snapshot()
 
     def _require_enough(self, length: int) -> None:
@@ -355,9 +350,9 @@ class Cursor:
         if start < self._may_save_at:
             return
         try:
-            self._latest = _snapshot(self._count, copy.deepcopy(self._stateful.state_dict()))
+            self._latest = _snapshot(self._count, copy.deepcopy(self.stateful.state_dict()))
         except (AttributeError, NotImplementedError):  # it is a wrapper of something that has none
-            self._stateful = None
+            self.stateful = None
         except Exception as error:  # which must not fail a run that never saves
             self._latest = _snapshot(self._count, error)
         # One call may be held up by another thread, which must not stop the snapshots for long.

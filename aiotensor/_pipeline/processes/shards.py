@@ -14,6 +14,7 @@ from aiotensor._completion import pausing
 from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable, is_readable
 from aiotensor._pipeline.describing.stages import Interleave, Map
 from aiotensor._pipeline.guards.buffers import BufferGuard
+from aiotensor._pipeline.guards.hugging_face import own_stream
 from aiotensor._pipeline.planning.saved_state import too_few_items
 from aiotensor._pipeline.planning.seeds import ItemSeeds
 from aiotensor._pipeline.processes import pool
@@ -36,7 +37,7 @@ def records_of(
     """Yields the records after the first `skipped`. During a long skip, `check` may raise."""
     records: Any = None
     try:
-        shard = _checked(read(item))
+        shard = own_stream(_checked(read(item)))
         if is_indexable(shard) and (skipped or not isinstance(shard, Iterable)):
             if len(shard) < skipped:
                 raise too_few_items(len(shard), skipped)
