@@ -95,8 +95,9 @@ PIPELINES = [
     Guard("_move", Drop("wait"), "pipeline_devices"),
     Guard("devices._launch", Force("block", False), "pipeline_devices"),
     Guard("Items._follow_the_consumer", Drop("record_stream_in_nest"), "pipeline_devices"),
-    Guard("Reading.take_over", Force("_is_busy", False), "pipeline_shared_sources -k overtake"),
-    Guard("Reading.take_over", Force("_has_begun", False), "pipeline_shared_sources -k overtake"),
+    Guard("SourceReader._read", Replace("map", "[]"), "pipeline_shared_sources -k overtake"),
+    Guard("SourceReader._read_async", Drop("wait"), "pipeline_shared_sources -k taken_over"),
+    Guard("Cursor._take_snapshot", Force("_turn", False), "pipeline_shared_sources -k meanwhile"),
 ]
 
 BATCHERS = [

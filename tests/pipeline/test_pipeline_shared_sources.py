@@ -1,6 +1,7 @@
 """Two readers of one source that keeps its position on itself."""
 
 import itertools
+import operator
 import threading
 
 import anyio
@@ -8,8 +9,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from aiotensor import mix, pipeline
-from aiotensor._pipeline.guards import positions
-from tests.helpers import PATIENCE, collect, eventually, soon
+from aiotensor._pipeline.operators import source as source_stage
+from tests.helpers import PATIENCE, collect, soon, turns
 from tests.pipeline.test_pipeline_resuming import Stateful, stop_after
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")]
@@ -22,6 +23,12 @@ def stream_of(length):
     import datasets
 
     return datasets.Dataset.from_dict({"n": range(length)}).to_iterable_dataset(3)
+
+
+def stateful_loader(dataset=range(LENGTH)):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(dataset, batch_size=None)
 
 
 def numbers(source):
@@ -62,10 +69,12 @@ def test_a_reader_of_a_hugging_face_dataset_does_not_move_another(wrapper, monke
         assert list(first) == [*range(60)]
 
 
-def test_a_mix_of_datasets_that_derive_from_one_resumes(monkeypatch):
+@pytest.mark.parametrize("wrap", [WRAPPERS["itself"], stateful_loader])
+def test_a_mix_of_datasets_that_derive_from_one_resumes(wrap, monkeypatch):
     def build():
         stream = stream_of(LENGTH)
-        return mix([numbers(stream), numbers(stream.filter(lambda row: row["n"] % 2))], until="all")
+        odd = stream.filter(lambda row: row["n"] % 2)
+        return mix([numbers(wrap(stream)), numbers(wrap(odd))], until="all")
 
     monkeypatch.setattr("aiotensor._pipeline.planning.cursor._FREE_SECONDS", 1000)
     head, state = stop_after(build(), 9000)
@@ -95,26 +104,16 @@ def test_interleave_leaves_a_hugging_face_dataset_at_its_start():
 
 
 class Rewinding:
-    def __init__(self, before_read=int):
-        self.before_read = before_read
-
     def __iter__(self):
         self.left = iter(range(LENGTH))
         return self
 
     def __next__(self):
-        self.before_read()
         return next(self.left)
 
 
 def persistent_loader():
-    return DataLoader(range(LENGTH), 100, num_workers=1, persistent_workers=True, collate_fn=list)
-
-
-def stateful_loader():
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    return StatefulDataLoader(range(LENGTH), batch_size=None)
+    return DataLoader(range(LENGTH), 1, num_workers=1, persistent_workers=True, collate_fn=list)
 
 
 KEEPERS = {"stateful": lambda: Stateful(LENGTH), "rewinding": Rewinding}
@@ -142,62 +141,107 @@ def test_a_mix_may_read_a_stateful_loader_twice():
     assert sorted(head + list(p.epoch(0, resume=state))) == sorted([*range(50)] * 2)
 
 
-@pytest.mark.parametrize("make", [*KEEPERS.values(), stateful_loader])
-def test_a_run_takes_the_source_over_from_one_that_was_left_open(make):
-    p, seen = pipeline(make()), []
+def test_a_stateful_loader_resumes_though_another_run_has_read_it_meanwhile(monkeypatch):
+    monkeypatch.setattr("aiotensor._pipeline.planning.cursor._FREE_SECONDS", 1000)
+    p = pipeline(stateful_loader()).epoch(0)
+    with p as older:
+        head = [next(older)]
+        assert stop_after(p, 3)[0] == [0, 1, 2]
+        head += itertools.islice(older, 9000)
+        state = older.state_dict()
+    assert head + list(p.epoch(0, resume=state)) == [*range(LENGTH)]
+
+
+@pytest.mark.parametrize("kind", KEEPERS)
+def test_a_run_takes_the_source_over_from_one_that_was_left_open(kind):
+    p, seen = pipeline(KEEPERS[kind]()), []
     with p as older:
         seen.append(next(older))
         assert list(p) == [*range(LENGTH)]
-        with pytest.raises(RuntimeError, match=TWICE):
+        with pytest.raises(RuntimeError, match="a later run has taken over"):
             seen.extend(older)
     assert seen == [*range(len(seen))]
-    assert not positions._open
 
 
 def test_a_persistent_loader_is_whole_after_a_look_at_its_first_batch():
-    p = pipeline(persistent_loader()).unbatch()
+    p = pipeline(persistent_loader())
     with p as older:
-        assert next(older) == 0
-        assert list(p) == [*range(LENGTH)]
+        assert next(older) == [0]
+        assert list(p.take(100)) == [[n] for n in range(100)]
+        with pytest.raises(RuntimeError, match=TWICE):
+            list(older)
 
 
-def is_overtaken():
-    return any(reading._lost is not None for reading in positions._open)
+def test_a_look_at_a_mix_leaves_its_sources_to_the_next_run():
+    p = mix([pipeline(Stateful(LENGTH)), pipeline(Rewinding())], until="all")
+    with p as older:
+        next(older)  # which one of the two has not begun to serve
+        assert sorted(p) == sorted([*range(LENGTH)] * 2)
 
 
-def test_a_run_waits_for_the_read_that_it_overtakes():
-    def before_read():
-        if next(reads) == 1:
-            is_reading.set()
-            eventually(is_overtaken)
-            rewound.append(source.left is not left[0])
-
-    reads, is_reading, rewound = itertools.count(), threading.Event(), []
-    source = Rewinding(before_read)
-    with pipeline(source):
-        assert is_reading.wait(PATIENCE)
-        left = [source.left]
-        assert list(pipeline(source)) == [*range(LENGTH)]
-    assert rewound == [False]
-
-
-def test_a_run_that_has_not_begun_to_read_is_not_overtaken():
-    class Opening(Rewinding):
+def test_a_source_may_run_a_pipeline_over_its_own_dataset():
+    class Negated:
         def __iter__(self):
-            is_opening.set()
-            assert may_go_on.wait(PATIENCE)
-            return super().__iter__()
+            yield from pipeline(self.dataset).map(operator.neg)
 
-    is_opening, may_go_on = threading.Event(), threading.Event()
-    p = pipeline(Opening())
+    source = Negated()
+    source.dataset = Stateful(3)
+    assert list(pipeline(source)) == [0, -1, -2]
+
+
+@pytest.fixture
+def overtaken(monkeypatch):
+    """It is set once a run has told another to stop reading."""
+
+    def end(*args):
+        original(*args)
+        event.set()
+
+    event, original = threading.Event(), source_stage._end
+    monkeypatch.setattr(source_stage, "_end", end)
+    return event
+
+
+def test_a_run_waits_until_the_reader_that_it_overtakes_has_closed_the_source(overtaken):
+    class Logged(Stateful):
+        def set_epoch(self, number):
+            log.append(f"epoch {number}")
+
+        def __iter__(self):
+            try:
+                yield 0
+                is_reading.set()
+                assert overtaken.wait(PATIENCE)
+                yield from range(1, 5)
+            finally:
+                has_opened_again.wait(0.05)  # in vain, unless the newer run is early
+                log.append("closed")
+
+    log, is_reading, has_opened_again = [], threading.Event(), threading.Event()
+    p = pipeline(Logged(5))
+    with p.epoch(0) as older:
+        assert next(older) == 0 and is_reading.wait(PATIENCE)
+        assert list(p.epoch(1).map(lambda n: has_opened_again.set() or n)) == [*range(5)]
+    assert log == ["epoch 0", "closed", "epoch 1", "closed"]
+
+
+def test_an_older_run_that_is_slow_to_start_does_not_overtake_a_newer():
+    def make():
+        if not is_called.is_set():
+            is_called.set()
+            assert may_go_on.wait(PATIENCE)
+        return source
+
+    source, is_called, may_go_on = Rewinding(), threading.Event(), threading.Event()
+    p = pipeline(make)
     with p as older:
-        try:
-            assert is_opening.wait(PATIENCE)
-            with pytest.raises(RuntimeError, match=TWICE):
-                list(p)
-        finally:
+        assert is_called.wait(PATIENCE)
+        with p as newer:
+            assert next(newer) == 0
             may_go_on.set()
-        assert list(older) == [*range(LENGTH)]
+            with pytest.raises(RuntimeError, match="a later run has taken over"):
+                next(older)
+            assert list(newer) == [*range(1, LENGTH)]
 
 
 class AsyncRewinding:
@@ -218,13 +262,17 @@ class AsyncRewinding:
             raise StopAsyncIteration
         return self.left.pop()
 
+    async def aclose(self):
+        await turns()
+        self.left = []
 
-async def test_an_async_source_is_taken_over_too():
+
+async def test_an_async_source_is_taken_over_too(overtaken):
     p = pipeline(source := AsyncRewinding())
     async with p as older:
         await soon(lambda: source.reads == 2)
         async with p as newer:
-            await soon(is_overtaken)
+            await soon(overtaken.is_set)
             source.may_go_on.set()
             assert [n async for n in newer] == [1, 2, 3]
         assert [await anext(older), await anext(older)] == [1, 2]
@@ -232,10 +280,10 @@ async def test_an_async_source_is_taken_over_too():
             await anext(older)
 
 
-async def test_a_run_that_waits_to_take_over_can_be_left():
+async def test_a_run_that_waits_to_take_over_can_be_left(overtaken):
     p = pipeline(source := AsyncRewinding())
     async with p:
         await soon(lambda: source.reads == 2)
         async with p:
-            await soon(is_overtaken)
+            await soon(overtaken.is_set)
     assert await collect(p) == [1, 2, 3]

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from aiotensor._pipeline.guards import parts
 from aiotensor._pipeline.guards.buffers import BufferGuard
-from aiotensor._pipeline.guards.positions import Reading
 from aiotensor._pipeline.running.channel import MISSING
 from aiotensor._pipeline.running.stage_worker import StageWorker
 
@@ -18,8 +17,8 @@ _RECENT_INPUTS = 4096  # parts
 class GuardedAsyncItems:
     """The items of an async source or of a `pipe`, with values of their own."""
 
-    def __init__(self, items: AsyncIterator[Any], reading: Reading | None = None) -> None:
-        self._items = items if reading is None else reading.over(items)
+    def __init__(self, items: AsyncIterator[Any]) -> None:
+        self._items = items
         self._guard = BufferGuard(items, by_block=True)
         self._has_ended = False
         # The parts of a `pipe`'s inputs. They are kept alive, or a buffer could get an old address.

@@ -101,7 +101,8 @@ class Pacer:
             if self._is_wanted(number):
                 return
             worker.switch("blocked")
-            if not self._supervisor.block(woken):
+            block([woken.latch, self.freed.latch, self._supervisor.stopped.latch])
+            if self._supervisor.stopping:
                 raise Stopped
             worker.switch("busy")
 

@@ -8,14 +8,24 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from aiotensor._pipeline.describing.source_kinds import parts_of
+
 _MODULE = "datasets.iterable_dataset"
 
 
 def own_stream(source: Any) -> Any:
-    """Returns a copy with its own position and epoch, or any other kind of source as it is."""
+    """Returns a copy with its own position and epoch, of a dataset or of a plain loader of one.
+
+    Any other wrapper may have a state, and is not copied. Its dataset only gets steps of its own.
+    """
     if type(source) is DataLoader and _is_part(source.dataset) and not source.persistent_workers:
         return _with_fields(source, vars(source) | {"dataset": _copy(source.dataset)})
-    return _copy(source) if _is_part(source) else source
+    if _is_part(source):
+        return _copy(source)
+    for part in filter(_is_part, parts_of(source)):
+        if steps := vars(part).get("_ex_iterable"):
+            vars(part)["_ex_iterable"] = _copy(steps)
+    return source
 
 
 def _is_part(value: object) -> bool:

@@ -1,14 +1,14 @@
 """Lets one run at a time read a source that keeps its position on itself.
 
 A run that is left open, as after `next(items)`, goes on reading ahead, and would take the next
-run's items. So a new run *takes over*: it waits for the older one's present read, and that one
-raises if it has to read again.
+run's items. So a new run *takes over*: it ends the older one's source with an error, and waits
+until that has been closed.
 """
 
 import contextlib
-import itertools
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
+from typing import Self
 
 from torch.utils.data import DataLoader, Dataset
 
@@ -16,10 +16,11 @@ from aiotensor._base.process import after_fork
 from aiotensor._completion.completion import Completion
 from aiotensor._pipeline.describing.source_kinds import parts_of, rewinds, saves_its_position
 
-T = TypeVar("T")
-
-_open: list["Reading"] = []  # the oldest first
+_open: list["Reading"] = []
 after_fork(_open.clear)
+
+# A source may run a pipeline over its own dataset. That run is part of this one, and not its rival.
+_enclosing: ContextVar[tuple["Reading", ...]] = ContextVar("readings", default=())
 
 
 def position_keepers(source: object) -> list[object]:
@@ -37,84 +38,51 @@ def _keeps_its_position(part: object) -> bool:
     return saves_its_position(part) or (is_iterator and rewinds(part))
 
 
-def read_twice(keeper: object) -> RuntimeError:
+def read_twice(keeper: object, *, by_a_later_run: bool = False) -> RuntimeError:
+    name = type(keeper).__name__
+    cause = "a later run has taken over the source" if by_a_later_run else "a mix repeats a source"
     return RuntimeError(
-        f"the source's {type(keeper).__name__} keeps its position on itself, so it cannot be read "
-        "twice at once: make one for each reader, or pass a function that makes a new one"
+        f"{cause}, whose {name} has one position and cannot be read twice at once: make a new "
+        f"{name} for each reader, in a function that you pass as the source"
     )
 
 
 class Reading:
-    """One run's turn at the `keepers`.
+    """One run's use of a source, from before it touches that until it has closed it.
 
-    A reader says that it is busy and then looks whether it is overtaken. A new one overtakes it and
-    then looks whether it is busy. So one of the two sees the other.
+    Each lists itself and then looks for rivals. So of any two, one sees the other.
     """
 
-    def __init__(self, keepers: list[object]) -> None:
-        self._keepers = {id(keeper): keeper for keeper in keepers}
-        self._items: Any = None
-        self._has_begun = False
-        self._is_busy = False
-        self._lost: object = None  # the keeper that a later run has taken over
-        self._has_let_go = Completion()
+    def __init__(self, source: object, run: int, end: Callable[[Exception], None]) -> None:
+        """A later `run` has a higher number. Any thread may call `end`, to make the reader stop."""
+        self._keepers = {id(keeper): keeper for keeper in position_keepers(source)}
+        self._run = run
+        self._end = end
+        self._has_left = Completion()
 
     def __enter__(self) -> Self:
-        _open.append(self)
+        if self._keepers:
+            _open.append(self)
+            _enclosing.set((*_enclosing.get(), self))  # each reader has a context of its own
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        with contextlib.suppress(ValueError):  # the process has forked
+        with contextlib.suppress(ValueError):  # it was not listed, or the process has forked
             _open.remove(self)
+        self._has_left.finish()
 
     def take_over(self) -> list[Completion]:
         """Returns what to wait for before touching the source."""
-        older = itertools.takewhile(lambda other: other is not self, _open.copy())
+        others = [other for other in _open.copy() if other not in _enclosing.get()]
         rivals = {
             other: keeper
-            for other in older
+            for other in others
             for key, keeper in self._keepers.items()
             if key in other._keepers
         }
         for other, keeper in rivals.items():
-            if not other._has_begun:  # it may have loaded a state, which it has yet to use up
-                raise read_twice(keeper)
+            if other._run >= self._run:
+                raise read_twice(keeper, by_a_later_run=other._run > self._run)
         for other, keeper in rivals.items():
-            other._lost = keeper
-        return [other._has_let_go for other in rivals if other._is_busy]
-
-    def over(self, items: T) -> T | Self:
-        """Returns the sync or async iterator to read in the place of `items`."""
-        self._items = items
-        return self if self._keepers else items
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            self._begin_read()
-            return next(self._items)
-        finally:
-            self._end_read()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        try:
-            self._begin_read()
-            return await anext(self._items)
-        finally:
-            self._end_read()
-
-    def _begin_read(self) -> None:
-        self._is_busy = True
-        if self._lost is not None:
-            raise read_twice(self._lost)
-        self._has_begun = True
-
-    def _end_read(self) -> None:
-        self._is_busy = False
-        if self._lost is not None:
-            self._has_let_go.finish()
+            other._end(read_twice(keeper, by_a_later_run=True))
+        return [other._has_left for other in rivals]

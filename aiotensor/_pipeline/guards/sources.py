@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 from aiotensor._pipeline.describing.source_kinds import is_in_memory, is_indexable, rewinds
 from aiotensor._pipeline.guards.buffers import BufferGuard
 from aiotensor._pipeline.guards.draws import Pacer
-from aiotensor._pipeline.guards.positions import Reading
 from aiotensor._pipeline.running.stage_worker import StageWorker
 
 _COLLECTIONS = [[], (), range(0), set(), deque[object](), {}, {}.values(), {}.items()]
@@ -19,12 +18,12 @@ _PLAIN_ITERATORS = frozenset(type(iter(collection)) for collection in _COLLECTIO
 
 
 def guarded(
-    source: object, items: Iterator[Any], reading: Reading, worker: StageWorker, pacer: Pacer | None
+    source: object, items: Iterator[Any], worker: StageWorker, pacer: Pacer | None
 ) -> Iterator[Any]:
     """Returns the iterator for `worker` to read in the place of `items`, which is the source's."""
-    producer, items = items, reading.over(items)
-    if is_in_memory(source) or _is_plain(producer):
+    if is_in_memory(source) or _is_plain(items):
         return items
+    producer = items
     if rewinds(items):  # a `for` loop over it would call `__iter__` again
         items = map(next, itertools.repeat(items))
     if not (isinstance(source, DataLoader) and source.num_workers > 0):  # those send copies

@@ -19,6 +19,7 @@ from aiotensor._pipeline.describing.stages import Shard, Source
 from aiotensor._pipeline.guards import sources
 from aiotensor._pipeline.guards.async_items import GuardedAsyncItems
 from aiotensor._pipeline.guards.datasets import OwnDatasets
+from aiotensor._pipeline.guards.draws import Pacer
 from aiotensor._pipeline.guards.hugging_face import own_stream
 from aiotensor._pipeline.guards.positions import Reading, position_keepers, read_twice
 from aiotensor._pipeline.guards.training import refuse_prepared_loader
@@ -72,10 +73,8 @@ class SourceReader:
         self._cursor.prepare(source)
         return source
 
-    def _reading(self, source: Any) -> Reading:
-        """A loader's state is that of its latest iterator, so saving it takes a turn too."""
-        saved = [] if self._cursor.stateful is None else [source]
-        return Reading(saved + position_keepers(source))
+    def _reading(self, source: Any, worker: StageWorker) -> Reading:
+        return Reading(source, self._cursor.run_number, partial(_end, worker, self._run.pacer))
 
     def _start_reading(self, source: Any) -> None:
         source = self._prepared(source)
@@ -122,21 +121,23 @@ class SourceReader:
             await self._open(self._for_loop.pop, worker)
 
     async def _read(self, source: Any, worker: StageWorker) -> None:
-        with self._reading(source) as reading, OwnDatasets(is_only_thread=True) as datasets:
+        with self._reading(source, worker) as reading, OwnDatasets(is_only_thread=True) as datasets:
             if all(map(self._run.supervisor.block, reading.take_over())):
-                self._write_all(source, datasets.of(source), reading, worker)
+                self._cursor.tell_epoch(source)
+                self._write_all(source, datasets.of(source), worker)
 
-    def _write_all(self, source: Any, own: Any, reading: Reading, worker: StageWorker) -> None:
+    def _write_all(self, source: Any, own: Any, worker: StageWorker) -> None:
         """`own` is this thread's copy of `source`."""
         cursor = self._cursor
         # Any other source is iterated if it can be, since its `len` may be slow or may raise.
         is_fused = self._stage.shuffle_seed is not None or self._stage.shard is not None
         must_index = is_fused or cursor.skip > 0 or not isinstance(source, Iterable)
         by_index = is_indexable(source) and (must_index or is_in_memory(source))
-        cursor.restore(source)
-        items = self._index(own) if by_index else iter(own)
+        with cursor.opening():
+            cursor.restore(source)
+            items = self._index(own) if by_index else iter(own)
         _refuse_finished(items)
-        guarded = sources.guarded(source, items, reading, worker, self._run.pacer)
+        guarded = sources.guarded(source, items, worker, self._run.pacer)
         try:
             if not by_index:
                 cursor.begin(items)
@@ -168,7 +169,7 @@ class SourceReader:
 
     async def _read_async(self, source: Any, worker: StageWorker) -> None:
         async def write(items: AsyncIterator[Any]) -> None:
-            guarded = GuardedAsyncItems(items, reading)
+            guarded = GuardedAsyncItems(items)
             self._cursor.begin(items)
             async with contextlib.aclosing(self._cursor.watch_async(guarded, worker)) as watched:
                 await worker.write_async(watched)
@@ -176,15 +177,23 @@ class SourceReader:
                 await guarded.write_rest(worker)
 
         supervisor = self._run.supervisor
-        with self._reading(source) as reading:
+        with self._reading(source, worker) as reading:
             for older in reading.take_over():
                 with supervisor.interruptible():
                     if not supervisor.stopping:
                         await wait(older, None, on_threads=True)
                 if supervisor.stopping:
                     return
+            self._cursor.tell_epoch(source)
             self._cursor.restore(source)
             await self._run.write_all_async(worker, source, write)
+
+
+def _end(worker: StageWorker, pacer: Pacer | None, error: Exception) -> None:
+    """Makes a reader stop at its next item, from any thread."""
+    worker.outbox.close(worker.items, error)
+    if pacer is not None:
+        pacer.freed.finish()
 
 
 def _sharded_indices(shard: Shard, seed: int | None, length: int, start: int) -> Iterator[int]:

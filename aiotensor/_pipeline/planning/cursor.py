@@ -35,6 +35,7 @@ from aiotensor._pipeline.describing.stages import (
 from aiotensor._pipeline.planning import nesting, ranks, web_shards
 from aiotensor._pipeline.planning.agreement import compare_with_other_ranks
 from aiotensor._pipeline.planning.digests import HEAD, Head, whole_digest
+from aiotensor._pipeline.planning.loader_turns import Turns, turns_at
 from aiotensor._pipeline.planning.marks import START, Ledger, Mark
 from aiotensor._pipeline.planning.plan import Plan, timing_obstacle
 from aiotensor._pipeline.planning.saved_state import SavedState, cannot_resume, too_few_items
@@ -51,6 +52,8 @@ _NO_VOUCHER = (
 _SAVING_SHARE = 0.1  # of the time
 _FREE_SECONDS = 0.1
 
+_run_numbers = itertools.count()
+
 
 class Cursor:
     """The source's thread or task writes to it, and the consumer calls `state`."""
@@ -62,6 +65,7 @@ class Cursor:
         # Saving and forgetting hold the root's, so no mark is forgotten while it is being saved.
         self._lock = threading.RLock()
         self._saved = saved = plan.start
+        self.run_number: int = next(_run_numbers) if root is None else root.run_number
         self.epoch = saved.epoch
         self.skip = plan.first  # the source's items that this run leaves out
         self.has_ended = False
@@ -82,7 +86,8 @@ class Cursor:
         self._has_fixed_order = False  # which its kind shows, so its items need not
         self._obstacle = timing_obstacle(plan.described)  # to resuming
         self._held: deque[Any] = deque()  # items that are waiting to go on
-        self.stateful: Any = None  # the source, if it has a state of its own
+        self._stateful: Any = None  # the source, if it has a state of its own
+        self._turns, self._turn = Turns(), 0  # at asking it for that, and which of them is ours
         # A snapshot counts once another item has followed it. Given one from their very end, some
         # sources would begin their next epoch.
         self._latest: Mark | None = None
@@ -210,12 +215,13 @@ class Cursor:
         )
 
     def prepare(self, source: Any) -> None:
-        """Sets the source's epoch, and refuses one that cannot be resumed. It reads no item."""
+        """Refuses a source that cannot be resumed. It reads no item."""
         if self.plan.epoch.saved is None:
             ranks.check_sharded_source(source, self._shard or self.plan.reader.shard)
-        # A loader that a mix reads twice has one state for two positions, so it is replayed.
-        if source_kinds.has_own_state(source) and not self.is_read_twice(source):
-            self.stateful = source
+        if source_kinds.has_own_state(source):
+            self._stateful = source
+            if isinstance(source, DataLoader):
+                self._turns = turns_at(source)
         if source_kinds.has_fixed_order(source):
             self._has_fixed_order, self._head.looks_at_arrays = True, False
         if source_kinds.is_in_memory(source):
@@ -231,6 +237,8 @@ class Cursor:
             raise cannot_resume(self._obstacle or _NO_VOUCHER)
         if digest is not None and self._saved.source_digest not in (None, digest):
             raise cannot_resume(web_shards.OTHER_ORDER)
+
+    def tell_epoch(self, source: object) -> None:
         tell_epoch(source_kinds.parts_of(source), self.epoch, is_named=self.plan.epoch.is_named)
 
     def is_read_twice(self, source: object) -> bool:
@@ -248,19 +256,27 @@ class Cursor:
             if self._saved.source_digest and self._saved.source_digest != self._whole_digest():
                 raise cannot_resume("the source's items are not those that it had before")
 
+    @contextlib.contextmanager
+    def opening(self) -> Iterator[None]:
+        """Surrounds `restore` and `iter`. An earlier run of a loader takes no more snapshots."""
+        with self._turns.lock:
+            self._turns.opened += 1
+            self._turn = self._turns.opened
+            yield
+
     def restore(self, source: object) -> None:
         """Gives the source its own state back, before it is iterated."""
         if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
             with contextlib.suppress(TypeError, NotImplementedError):  # its sampler has no length
                 self._note_length(len(source))
-        if self.stateful is not None and (snapshot := self._snapshots.start).extra:
+        if self._stateful is not None and (snapshot := self._snapshots.start).extra:
             self._count, [state] = snapshot.inputs, snapshot.extra
-            self.stateful.load_state_dict(copy.deepcopy(state))
+            self._stateful.load_state_dict(copy.deepcopy(state))
             self._head.is_open = self._count == 0
 
     def release(self, items: Iterator[Any]) -> None:
         """Keeps the source from starting its next pass at the state that `restore` gave it."""
-        if self.stateful is None or not self._snapshots.start.extra:
+        if self._stateful is None or not self._snapshots.start.extra:
             return
         if inspect.isgenerator(items) and inspect.getgeneratorstate(items) == inspect.GEN_CREATED:
             next(items, None)  # the run has ended before the generator could use it up
@@ -311,12 +327,12 @@ class Cursor:
 
     def begin(self, items: object) -> None:
         """Takes the source's own iterator, before `watch` reads that through the guards."""
-        is_first = self.stateful is not None and not self._snapshots.start.extra
-        if is_first and source_kinds.state_is_current(self.stateful, items):
+        is_first = self._stateful is not None and not self._snapshots.start.extra
+        if is_first and source_kinds.state_is_current(self._stateful, items):
             self._take_snapshot()
 
     def _is_watching(self) -> bool:
-        takes_snapshots = self.stateful is not None and self.plan.spacing > 0
+        takes_snapshots = self._stateful is not None and self.plan.spacing > 0
         has_more_to_note = takes_snapshots or self._head.is_open or self._count < self.skip
         return has_more_to_note and not self.has_ended
 
@@ -338,7 +354,7 @@ class Cursor:
         if self._count > self.skip:
             self._held.append(item)
         spacing = self.plan.spacing
-        if self.stateful is not None and spacing and self._count % spacing == 0:
+        if self._stateful is not None and spacing and self._count % spacing == 0:
             self._take_snapshot()
 
     def _require_enough(self, length: int) -> None:
@@ -350,9 +366,13 @@ class Cursor:
         if start < self._may_save_at:
             return
         try:
-            self._latest = _snapshot(self._count, copy.deepcopy(self.stateful.state_dict()))
+            with self._turns.lock:
+                if self._turns.opened != self._turn:  # a resume replays from the last snapshot
+                    self._stateful = None
+                    return
+                self._latest = _snapshot(self._count, copy.deepcopy(self._stateful.state_dict()))
         except (AttributeError, NotImplementedError):  # it is a wrapper of something that has none
-            self.stateful = None
+            self._stateful = None
         except Exception as error:  # which must not fail a run that never saves
             self._latest = _snapshot(self._count, error)
         # One call may be held up by another thread, which must not stop the snapshots for long.
