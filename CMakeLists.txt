@@ -8,7 +8,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*/*.cpp)
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${SOURCES})
+# In a domain of its own, no other library's exception translator can come before ours.
+nanobind_add_module(_core NB_DOMAIN aiotensor STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${SOURCES})
 target_include_directories(_core PRIVATE csrc)
 target_compile_features(_core PRIVATE cxx_std_17)
 target_link_libraries(_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -28,6 +28,7 @@ int raise_again(void* pending) {
 }
 
 // An error that a second try does not repeat came from a signal's handler.
+// Its callers own no reference meanwhile, which the exit's unwinding would drop without the GIL.
 void run_finalizer(nb::handle finalize, nb::handle object) {
   try {
     finalize(object);
@@ -41,6 +42,11 @@ void run_finalizer(nb::handle finalize, nb::handle object) {
   }
 }
 
+// It is None if Ctrl-C came before the constructor had set it.
+bool is_unfinished(nb::handle latch) {
+  return !latch.is_none() && nb::cast<Ref<Latch>&>(latch)->status() != kDone;
+}
+
 }  // namespace
 
 void bind_finalizers(nb::module_& module) {
@@ -52,9 +58,7 @@ void bind_finalizers(nb::module_& module) {
     const nb::object name = nb::steal(PyUnicode_InternFromString("latch"));
     return nb::cpp_function(
         [finalize, name](nb::handle self) {
-          const nb::object latch = nb::getattr(self, name, nb::none());
-          if (latch.is_none()) return;  // Ctrl-C came before the constructor had set it
-          if (nb::cast<Ref<Latch>&>(latch)->status() != kDone) run_finalizer(finalize, self);
+          if (is_unfinished(nb::getattr(self, name, nb::none()))) run_finalizer(finalize, self);
         },
         nb::is_method());
   });

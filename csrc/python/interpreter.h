@@ -35,6 +35,13 @@ class WithoutGil {
   PyThreadState* const state_ = PyEval_SaveThread();
 };
 
+// For nanobind, which catches the unwinding of a thread that was in a call from the core to Python.
+// That is no C++ exception, so `error` is then null, and rethrowing it would crash.
+inline void park_if_unwinding(const std::exception_ptr& error, void*) {
+  if (!error) park();
+  std::rethrow_exception(error);
+}
+
 // torch retakes the GIL in a destructor that we cannot change, so for our own threads, which may be
 // left inside a torch call, std::terminate itself has to do the parking.
 inline thread_local bool our_thread = false;

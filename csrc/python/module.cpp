@@ -235,4 +235,5 @@ NB_MODULE(_core, module) {
   module.def("leak", [](nb::handle object) { object.inc_ref(); });
   module.def("adopt_thread", [] { our_thread = true; });
   module.def("park_adopted_threads", park_our_threads_on_terminate);
+  nb::register_exception_translator(park_if_unwinding);  // the last is the first to be asked
 }

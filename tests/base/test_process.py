@@ -20,6 +20,7 @@ import uvloop
 
 import aiotensor
 from aiotensor import ClosedError, DeviceError, fence, on_ready_callback, ready, run_in_worker
+from aiotensor._base import _core
 from aiotensor._base.shutdown import at_exit
 from aiotensor.backends._fenced_stream import FencedStream
 from tests.children import ROOT
@@ -380,6 +381,34 @@ def exit_with_a_call_queued():
 def test_exit_drops_queued_calls_and_keeps_its_status(child):
     ended = child(exit_with_a_call_queued, status=7, quiet=False)
     assert (ended.stdout, ended.stderr) == ("", "aiotensor: the exit dropped 1 queued call\n")
+
+
+def exit_with_a_thread_in_a_finalizer(kind):
+    """The thread asks for the GIL while the interpreter is clearing its modules."""
+
+    class Dropped:
+        latch = _core.Latch()
+
+        @getattr(_core, kind)
+        def __del__(self):
+            is_inside.set()
+            os.read(wake, 1)
+
+    class Last:
+        def __del__(self, write=os.write, sleep=time.sleep):
+            write(alarm, b"!")
+            sleep(0.2)  # a thread that has stopped for good gives no sign
+            write(1, b"went on")
+
+    is_inside, (wake, alarm) = threading.Event(), os.pipe()
+    threading.Thread(target=Dropped, daemon=True).start()
+    assert is_inside.wait(PATIENCE)
+    sys.last_to_go = Last()
+
+
+@pytest.mark.parametrize("kind", ["finalizer", "finalizer_unless_done"])
+def test_a_thread_that_the_exit_finds_in_a_finalizer_does_not_crash_it(kind, child):
+    assert child(exit_with_a_thread_in_a_finalizer, kind).stdout == "went on"
 
 
 def exit_with_a_step_that_is_interrupted():

@@ -22,7 +22,7 @@ def exhaust_events(exhausted: bool) -> None:
 
 
 def report_segfaults() -> None:
-    """From now on, a segfault names the library in which it happened, on stderr."""
+    """From now on, a segfault lists its library and its callers on stderr."""
     ctypes.CDLL("libcuda.so.1").cudasim_report_segfaults()
 
 
