@@ -108,9 +108,8 @@ class SourceReader:
                 return
         finally:
             self._called.finish()
-        await self._read(
-            self._prepared(_checked(source)), worker
-        )  # on this thread, as sqlite demands
+        source = self._prepared(_checked(source))
+        await self._read(source, worker)  # on this thread, as sqlite demands
         worker.outbox.close(worker.items)
 
     async def _stand_by(self, worker: StageWorker) -> None:
