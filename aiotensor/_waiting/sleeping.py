@@ -27,6 +27,11 @@ from aiotensor._waiting.torch_state import TorchState, never
 T = TypeVar("T")
 
 
+def was_collected(awaited: object) -> bool:
+    """Whether the garbage collector has closed a coroutine before the one that awaits it."""
+    return not getattr(awaited, "cr_suspended", True)
+
+
 class Ambient:
     """What one loop knows of its ambient state. Only that loop's thread uses it.
 
@@ -68,6 +73,8 @@ class Ambient:
                 except BaseException as error:
                     resume, message = steps.throw, error
                     sleep.abandon()
+                    if was_collected(awaitable):
+                        raise
         finally:
             del awaitable, steps, resume, message  # a traceback keeps this frame
             request = None

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any, TypeVar
 
 from aiotensor._base.arguments import is_async
+from aiotensor._waiting.sleeping import was_collected
 from aiotensor._waiting.torch_state import TorchState
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any] | AsyncIterator[Any]])
@@ -100,6 +101,8 @@ class Isolation:
                 try:
                     resume, message = steps.send, (yield request)
                 except BaseException as error:
+                    if was_collected(steps):
+                        raise
                     resume, message = steps.throw, error
         finally:
             message = request = resume = steps = None  # a traceback keeps this frame

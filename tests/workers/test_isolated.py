@@ -9,6 +9,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from aiotensor import isolated, run_in_worker
+from aiotensor._waiting.sleeping import Ambient
+from aiotensor._workers.isolation import Isolation
 from tests.helpers import turns
 from tests.workers.modes import ISOLATED_BLOCKS as BLOCKS
 from tests.workers.modes import observe
@@ -221,3 +223,17 @@ async def test_a_dispatch_mode_may_end_while_a_task_sleeps(spawn):
         await turns()
     ended.set()
     assert await running == observe()
+
+
+@pytest.mark.parametrize("is_isolated", [False, True])
+def test_the_collector_may_close_an_abandoned_tasks_coroutines_inside_out(is_isolated):
+    async def abandon():
+        wrap = Isolation().run if is_isolated else Ambient(on_trio=False).hiding_blocks
+        inner = asyncio.sleep(0)
+        outer = wrap(inner)
+        outer.send(None)
+        inner.close()
+        outer.close()
+        return inspect.getgeneratorstate(outer)
+
+    assert asyncio.run(abandon()) == inspect.GEN_CLOSED
